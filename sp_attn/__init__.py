@@ -1,0 +1,1 @@
+"""Sequence-parallel attention for PyTorch."""

@@ -1,0 +1,1 @@
+"""One module per kernel library, behind the protocol of `base`."""

@@ -1,0 +1,57 @@
+"""Blocks: the pieces of an attention mask that the planner hands to kernels."""
+
+from typing import Literal, NamedTuple
+
+
+class Block(NamedTuple):
+    """A run of query rows against a run of keys, cut by a band.
+
+    The band is flash-attn's `window_size`, aligned to the block's bottom-right corner; -1 leaves a side open.
+    So (-1, -1) is a full block and (-1, 0) a causal one. Each row sees a key, and each key is seen.
+    """
+
+    q_start: int
+    q_stop: int
+    k_start: int
+    k_stop: int
+    left: int = -1
+    right: int = -1
+
+    @property
+    def rows(self) -> int:
+        return self.q_stop - self.q_start
+
+    @property
+    def keys(self) -> int:
+        return self.k_stop - self.k_start
+
+    @property
+    def band(self) -> tuple[int, int]:
+        return self.left, self.right
+
+    def visible(self, row: int) -> tuple[int, int]:
+        """The half-open run of keys that `row` sees."""
+        diagonal = self.k_stop - (self.q_stop - row)
+        first = self.k_start if self.left < 0 else max(self.k_start, diagonal - self.left)
+        stop = self.k_stop if self.right < 0 else min(self.k_stop, diagonal + self.right + 1)
+        return first, stop
+
+
+FULL = (-1, -1)
+CAUSAL = (-1, 0)
+
+
+class BlockRules(NamedTuple):
+    """What one kernel call can take. The planner cuts and groups blocks to fit.
+
+    In every call the blocks' rows increase and do not overlap, and there may be gaps between blocks.
+
+    `batching`:
+      "single"  one block, which covers the call's tensors whole
+      "varlen"  blocks of one band, whose keys also increase and do not overlap
+      "any"     blocks of any bands, whose first and last visible keys never decrease from row to row
+    `square_causal`: a causal block must have as many keys as rows (for kernels that align top-left).
+    """
+
+    batching: Literal["single", "varlen", "any"] = "single"
+    square_causal: bool = False
