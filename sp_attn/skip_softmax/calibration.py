@@ -1,0 +1,137 @@
+"""The sparsity curves that ModelOpt writes into a checkpoint's `config.json`."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sp_attn.skip_softmax.controls import checked_curve
+
+SECTION = "sparse_attention_config"
+SCALE = "threshold_scale_factor"
+FORMULA = "a*exp(b*target_sparsity)"
+FIRST_EXPERT, SECOND_EXPERT = EXPERTS = ("transformer", "transformer_2")
+
+
+class Curve(NamedTuple):
+    """One expert's `factor = a * exp(b * sparsity)`, and the patterns of the layers that it leaves dense."""
+
+    a: float
+    b: float
+    ignore: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class SkipCalibration:
+    """A checkpoint's curves by expert (`transformer`, `transformer_2`). False when it has none."""
+
+    by_expert: Mapping[str, Curve]
+
+    @classmethod
+    def load(cls, folder_or_dict: str | os.PathLike[str] | Mapping[str, Any]) -> "SkipCalibration":
+        """Read a pipeline's folder, one transformer's folder or `config.json`, or such a file's contents.
+
+        A dict may also be the `sparse_attention_config` section alone.
+        """
+        if isinstance(folder_or_dict, Mapping):
+            config = folder_or_dict if SECTION in folder_or_dict else {SECTION: folder_or_dict}
+            curves = {FIRST_EXPERT: _parse(config, "the calibration dict")}
+        elif isinstance(folder_or_dict, str | os.PathLike):
+            curves = _read_checkpoint(Path(folder_or_dict).expanduser())
+        else:
+            raise TypeError(f"expected a model folder or a config dict; got {type(folder_or_dict).__name__}")
+        return cls({expert: curve for expert, curve in curves.items() if curve is not None})
+
+    def __bool__(self) -> bool:
+        return bool(self.by_expert)
+
+    def for_layer(self, name: str) -> tuple[float, float] | None:
+        """The `(a, b)` of a layer such as `transformer.blocks.3.attn1`; None if ignored or uncalibrated."""
+        curve = self._curve_over(name)
+        return None if curve is None or self.ignores(name) else (curve.a, curve.b)
+
+    def ignores(self, name: str) -> bool:
+        """Whether the layer's expert lists it, or a module above it, under `ignore`."""
+        curve = self._curve_over(name)
+        if curve is None:
+            return False
+        full_names = (name, name.replace("._orig_mod.", "."))  # torch.compile adds this level
+        names = {*full_names, *(full.removeprefix(f"{e}.") for full in full_names for e in EXPERTS)}
+        patterns = (*curve.ignore, *(f"{pattern}.*" for pattern in curve.ignore))
+        return any(fnmatchcase(spelling, pattern) for spelling in names for pattern in patterns)
+
+    def _curve_over(self, name: str) -> Curve | None:
+        experts = [expert for expert in self.by_expert if f"{name}.".startswith(f"{expert}.")]
+        return self.by_expert[max(experts, key=len)] if experts else None
+
+
+def _read_checkpoint(path: Path) -> dict[str, Curve | None]:
+    first, second = (path / expert / "config.json" for expert in EXPERTS)
+    if os.path.lexists(first):
+        curves = {FIRST_EXPERT: _read(first)}
+        if curves[FIRST_EXPERT] is not None and os.path.lexists(second):
+            curves[SECOND_EXPERT] = _read(second)
+        return curves
+    file = path / "config.json" if path.is_dir() else path
+    if not os.path.lexists(file):
+        raise ValueError(
+            f"found neither {first} nor {file}; pass the local folder of a pipeline or of its transformer"
+        )
+    expert = SECOND_EXPERT if file.absolute().parent.name == SECOND_EXPERT else FIRST_EXPERT
+    return {expert: _read(file)}
+
+
+def _read(file: Path) -> Curve | None:
+    try:
+        config = json.loads(file.read_bytes())  # given bytes, json detects a BOM and UTF-16
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{file}: cannot read {SECTION} from it as JSON: {error}") from error
+    return _parse(config, str(file))
+
+
+def _parse(config: object, source: str) -> Curve | None:
+    try:
+        return _find_curve(_Node(config, "").child(SECTION))
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
+
+
+class _Node:
+    """A JSON object that knows its dotted key, for error messages. A missing one is empty."""
+
+    def __init__(self, value: object, key: str) -> None:
+        if value is not None and not isinstance(value, Mapping):
+            raise ValueError(f"{key or 'the top level'} must be a JSON object; got {value!r:.60}")
+        self.fields: Mapping[str, Any] = value or {}
+        self.key = key
+
+    def child(self, name: str) -> "_Node":
+        return _Node(self.fields.get(name), f"{self.key}.{name}" if self.key else name)
+
+
+def _find_curve(section: _Node) -> Curve | None:
+    group = _find_group(section.child("config_groups"))
+    scale = group.child(SCALE) if group.child(SCALE).fields else section.child(SCALE)
+    formula = scale.fields.get("formula")
+    if formula is not None and str(formula).replace(" ", "") != FORMULA:
+        raise ValueError(f"{scale.key}.formula is {formula!r}; only {FORMULA!r} is supported")
+    pair = scale.child("coefficients") if scale.child("coefficients").fields else scale.child("prefill")
+    a, b = pair.fields.get("a"), pair.fields.get("b")
+    if a is None or b is None:
+        return None
+    ignore = group.fields.get("ignore")
+    if ignore is None:
+        ignore = ()
+    if not isinstance(ignore, list | tuple) or not all(isinstance(pattern, str) for pattern in ignore):
+        raise ValueError(f"{group.key}.ignore must be a list of layer name patterns; got {ignore!r}")
+    return Curve(*checked_curve(pair.key, a, b), tuple(ignore))
+
+
+def _find_group(groups: _Node) -> _Node:
+    for group in map(groups.child, groups.fields):
+        if group.fields.get("algorithm") == "skip_softmax" or group.fields.get(SCALE):
+            return group
+    return _Node(None, groups.key)
