@@ -38,6 +38,8 @@ class Capabilities:
     archs: Collection[int] | None = None  # CUDA compute capabilities, 90 for 9.0; None: any
     head_dims: Collection[int] | None = None  # with equal query and value dims; None: any
     mixed_head_dims: Collection[tuple[int, int]] | None = ()  # unequal (query, value) dims; None: any
+    mixed_head_dims_archs: Collection[int] | None = None  # where those run; None: on all of `archs`
+    deterministic_head_dims: Collection[int] | None = None  # where DETERMINISTIC_BACKWARD holds; None: all
 
 
 class KernelParams(NamedTuple):

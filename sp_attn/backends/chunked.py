@@ -1,0 +1,83 @@
+"""A base for kernels that need the mask as a tensor: they get a few rows at a time, so it stays small."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from sp_attn.backends.base import Kernel
+
+_CHUNK_ROWS = 256
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def hide_masked(x: Tensor, key_mask: Tensor | None) -> Tensor:
+    """Zero the masked slots of k or v, which may hold NaN. A per-head mask gives each query head its own."""
+    if key_mask is None:
+        return x
+    if key_mask.shape[1] > x.shape[2]:
+        x = x.repeat_interleave(key_mask.shape[1] // x.shape[2], dim=2)
+    return torch.where(key_mask.transpose(1, 2).unsqueeze(3), x, 0).contiguous()
+
+
+def sum_repeated_heads(gradient: Tensor, kv_heads: int) -> Tensor:
+    """The adjoint of the repeat in `hide_masked`."""
+    return gradient if gradient.shape[2] == kv_heads else gradient.unflatten(2, (kv_heads, -1)).sum(3)
+
+
+class ChunkedKernel(Kernel):
+    """Takes one block. Subclasses attend under `visible`, a bool [batch or 1, heads or 1, rows, keys]."""
+
+    @abstractmethod
+    def _forward_chunk(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def _backward_chunk(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, visible: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        k, v = hide_masked(k, key_mask), hide_masked(v, key_mask)
+        batch, length, heads, _ = q.shape
+        out = q.new_empty(batch, length, heads, v.shape[3])
+        lse = q.new_empty(batch, heads, length, dtype=accumulation_dtype(q.dtype))
+        for rows, keys, visible in self._chunks(key_mask):
+            out[:, rows], lse[:, :, rows] = self._forward_chunk(q[:, rows], k[:, keys], v[:, keys], visible)
+        return out, lse
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        kv_heads = k.shape[2]
+        k, v = hide_masked(k, key_mask), hide_masked(v, key_mask)
+        dq = q.new_empty(q.shape)
+        dk, dv = (x.new_zeros(x.shape, dtype=accumulation_dtype(x.dtype)) for x in (k, v))
+        for rows, keys, visible in self._chunks(key_mask):
+            dq[:, rows], chunk_dk, chunk_dv = self._backward_chunk(
+                dout[:, rows], q[:, rows], k[:, keys], v[:, keys], out[:, rows], lse[:, :, rows], visible
+            )
+            dk[:, keys] += chunk_dk
+            dv[:, keys] += chunk_dv
+        return dq, sum_repeated_heads(dk, kv_heads).to(q.dtype), sum_repeated_heads(dv, kv_heads).to(q.dtype)
+
+    def _chunks(self, key_mask: Tensor | None) -> Iterator[tuple[slice, slice, Tensor]]:
+        (block,) = self.blocks
+        for start in range(0, block.rows, _CHUNK_ROWS):
+            stop = min(start + _CHUNK_ROWS, block.rows)
+            keys = slice(block.visible(start)[0], block.visible(stop - 1)[1])
+            shape = (1, 1, stop - start, keys.stop - keys.start)
+            visible = torch.ones(shape, dtype=torch.bool, device=self.params.device)
+            diagonal = start + block.keys - block.rows - keys.start
+            if block.left >= 0:
+                visible.triu_(diagonal - block.left)
+            if block.right >= 0:
+                visible.tril_(diagonal + block.right)
+            yield (
+                slice(start, stop),
+                keys,
+                visible if key_mask is None else visible & key_mask[:, :, None, keys],
+            )

@@ -1,0 +1,63 @@
+"""Attention as plain maths, in fp32 or better, on any device. Slow, and able to do everything."""
+
+import torch
+from torch import Tensor
+
+from sp_attn.backends.base import FLOAT_DTYPES, Backend, Capabilities, Feature
+from sp_attn.backends.chunked import ChunkedKernel, accumulation_dtype, sum_repeated_heads
+from sp_attn.blocks import BlockRules
+
+
+class ReferenceKernel(ChunkedKernel):
+    def _forward_chunk(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+        with torch.autocast(q.device.type, enabled=False):
+            q, k, v = map(self._heads_first, (q, k, v))
+            scores = self._scores(q, k).masked_fill(~visible, -torch.inf)
+            lse = scores.logsumexp(3)
+            weights = (scores - lse.masked_fill(lse.isneginf(), 0).unsqueeze(3)).exp()
+            return (weights @ v).transpose(1, 2), lse
+
+    def _backward_chunk(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, visible: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        kv_heads = k.shape[2]
+        with torch.autocast(q.device.type, enabled=False):
+            dout, q, k, v, out = map(self._heads_first, (dout, q, k, v, out))
+            scores = self._scores(q, k)
+            weights = (scores - lse.unsqueeze(3)).masked_fill(~visible, -torch.inf).exp()
+            dscores = weights * (dout @ v.mT - (dout * out).sum(3, keepdim=True)) * self.params.scale
+            if self.params.softcap:
+                dscores *= 1 - (scores / self.params.softcap).square()
+            dq, dk, dv = (x.transpose(1, 2) for x in (dscores @ k, dscores.mT @ q, weights.mT @ dout))
+        return dq, sum_repeated_heads(dk, kv_heads), sum_repeated_heads(dv, kv_heads)
+
+    def _heads_first(self, x: Tensor) -> Tensor:
+        """[batch, query heads, tokens, dim], in the working precision."""
+        x = x.transpose(1, 2).to(accumulation_dtype(x.dtype))
+        return x.repeat_interleave(self.params.heads // x.shape[1], dim=1)
+
+    def _scores(self, q: Tensor, k: Tensor) -> Tensor:
+        scores, softcap = q @ k.mT * self.params.scale, self.params.softcap
+        return (scores / softcap).tanh() * softcap if softcap else scores
+
+
+BACKENDS = (
+    Backend(
+        name="reference",
+        label="plain maths",
+        capabilities=Capabilities(
+            devices=("cpu", "cuda", "npu"),
+            dtypes=FLOAT_DTYPES,
+            features=Feature.WINDOW
+            | Feature.SOFTCAP
+            | Feature.KEY_MASK
+            | Feature.BANDED_KEY_MASK
+            | Feature.BACKWARD
+            | Feature.DETERMINISTIC_BACKWARD,
+            rules=BlockRules("single"),
+            mixed_head_dims=None,
+        ),
+        kernel=ReferenceKernel,
+        ran_on="CPU",
+    ),
+)
