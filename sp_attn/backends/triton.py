@@ -1,0 +1,111 @@
+"""Our own Triton flash attention, which takes any blocks and every mask."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Kernel, KernelParams
+from sp_attn.blocks import Block, BlockRules
+from sp_attn.kernels.attention.bands import Bands
+
+_OLDEST_TRITON = (3, 6)
+_HEAD_DIMS = range(1, 257)
+
+
+class _HeadDimPairs:
+    """Every (query, value) pair of `_HEAD_DIMS`, without listing them."""
+
+    def __contains__(self, pair: object) -> bool:
+        return isinstance(pair, tuple) and all(dim in _HEAD_DIMS for dim in pair)
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return ((query, value) for query in _HEAD_DIMS for value in _HEAD_DIMS)
+
+    def __len__(self) -> int:
+        return len(_HEAD_DIMS) ** 2
+
+
+class TritonKernel(Kernel):
+    def __init__(self, blocks: tuple[Block, ...], params: KernelParams) -> None:
+        from sp_attn.kernels.attention.launch import TiledAttention
+
+        super().__init__(blocks, params)
+        bands = Bands(blocks, params.device)
+        self._lengths = bands.rows, bands.keys
+        self._attention = TiledAttention(
+            bands.query_tiles,
+            bands.key_tiles,
+            params.device,
+            params.dtype,
+            (params.head_dim, params.value_dim),
+            params.scale,
+            params.softcap,
+        )
+
+    def _check_lengths(self, q: Tensor, k: Tensor) -> None:
+        """The kernels would read past their tables."""
+        if (q.shape[1], k.shape[1]) != self._lengths:
+            raise ValueError(
+                f"the blocks end at (row, key) {self._lengths} but the tensors at {q.shape[1], k.shape[1]}; "
+                "slice the tensors to the blocks"
+            )
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        self._check_lengths(q, k)
+        return self._attention.forward(q, k, v, key_mask)
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        self._check_lengths(q, k)
+        return self._attention.backward(dout, q, k, v, out, lse, key_mask)
+
+
+def _probe_compiler(declared: Capabilities) -> Capabilities:
+    import triton
+
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < _OLDEST_TRITON:
+        raise ImportError(f"Triton {triton.__version__} is too old; 3.6 or later is needed")
+    return declared
+
+
+def _probe_interpreter(declared: Capabilities) -> Capabilities:
+    import triton
+
+    if not triton.knobs.runtime.interpret:
+        raise ImportError("Triton runs on the CPU only in its interpreter; set TRITON_INTERPRET=1")
+    return _probe_compiler(declared)
+
+
+_COMPILED = Capabilities(
+    devices=("cuda",),
+    dtypes=(*HALF_DTYPES, torch.float32),
+    features=Feature.WINDOW
+    | Feature.SOFTCAP
+    | Feature.KEY_MASK
+    | Feature.BANDED_KEY_MASK
+    | Feature.BACKWARD
+    | Feature.DETERMINISTIC_BACKWARD,
+    rules=BlockRules(batching="any"),
+    archs=range(80, 130),
+    head_dims=_HEAD_DIMS,
+    mixed_head_dims=_HeadDimPairs(),
+)
+# The interpreter multiplies the bit patterns of bf16 values.
+_INTERPRETED = replace(_COMPILED, devices=("cpu",), dtypes=(torch.float16, torch.float32), archs=None)
+
+BACKENDS: tuple[Backend, ...] = (
+    Backend(
+        "triton", "Triton", _COMPILED, TritonKernel, _probe_compiler, install="pip install 'triton>=3.6'"
+    ),
+    Backend(
+        "triton",
+        "Triton interpreter",
+        _INTERPRETED,
+        TritonKernel,
+        _probe_interpreter,
+        install="pip install 'triton>=3.6' 'numpy<2.4', and set TRITON_INTERPRET=1",
+    ),
+)

@@ -1,0 +1,169 @@
+"""The backward kernels. Each gradient element is summed by one program, so results repeat bit for bit.
+
+`dq_kernel` runs first and leaves two statistics per row for `dkdv_kernel`: the LSE in base 2, and
+delta = out . dout. They are laid out [batch, heads, LSE and delta, padded rows].
+"""
+
+import triton
+import triton.language as tl
+
+from sp_attn.kernels.attention.operands import load_key_mask, load_tile, padded, store_tile
+from sp_attn.kernels.attention.scores import LOG2_E, tanh
+from sp_attn.kernels.attention.walk import meets_any, open_walk, visible, walked_start
+
+_LENGTHS = ["key_mask", "mask_batch", "mask_head", "rows", "keys", "heads", "group"]
+
+
+@triton.jit
+def _score_gradients(
+    dots: tl.tensor,
+    dweights: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    factors: tl.tuple,
+    in_band: tl.tensor,
+    keep: tl.tensor,
+    V: tl.constexpr,
+) -> tuple:
+    """A tile's softmax weights, and the gradient of its scaled dots. Either mask may be None."""
+    gain, squeeze = factors
+    if V.softcap:
+        dots = tanh(dots * squeeze)
+    weights = tl.exp2(dots * gain - lse)
+    if in_band is not None:
+        weights = tl.where(in_band, weights, 0.0)
+    ddots = weights * (dweights - delta)
+    if V.softcap:
+        ddots *= 1 - dots * dots
+    if keep is not None:  # selected last, since a masked key may have made either one NaN
+        weights = tl.where(keep, weights, 0.0)
+        ddots = tl.where(keep, ddots, 0.0)
+    return weights, ddots
+
+
+@triton.jit(do_not_specialize=[*_LENGTHS, "lse", "lse_batch", "lse_head", "lse_row"])
+def dq_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    dout: tl.tuple,
+    out: tl.tuple,
+    dq: tl.tuple,
+    lse: tl.tensor,
+    lse_batch: tl.int64,
+    lse_head: tl.int64,
+    lse_row: tl.int64,
+    stats: tl.tensor,
+    padded_rows: tl.int32,
+    tiles: tl.tuple,
+    key_mask: tl.tensor,  # or None; with a mask, `k` is `Strided`
+    mask_batch: tl.int64,
+    mask_head: tl.int64,
+    rows: tl.int32,
+    keys: tl.int32,
+    heads: tl.int32,
+    group: tl.int32,
+    gain: tl.float32,
+    squeeze: tl.float32,
+    scale: tl.float32,
+    V: tl.constexpr,
+) -> None:
+    batch, head, row_start, counts, walk = open_walk(tiles, rows, heads, V)
+    kv_head = head // group
+    owned = (batch, head, row_start, rows)
+    q_tile = load_tile(q, owned, None, V.owned, V.head_dim)
+    dout_tile = load_tile(dout, owned, None, V.owned, V.value_dim)
+    out_tile = load_tile(out, owned, None, V.owned, V.value_dim)
+
+    # An LSE of +inf gives gap rows and padding zero weight, even in tiles that are not masked.
+    positions = row_start + tl.arange(0, V.owned)
+    live = (positions < rows) & meets_any(walk)
+    lse += batch.to(tl.int64) * lse_batch + head.to(tl.int64) * lse_head
+    row_lse = tl.load(lse + positions.to(tl.int64) * lse_row, live, other=float("inf")) * LOG2_E
+    delta = tl.where(live, tl.sum(out_tile.to(tl.float32) * dout_tile.to(tl.float32), 1), 0.0)
+    stats += (batch * heads + head).to(tl.int64) * 2 * padded_rows
+    tl.store(stats + positions, row_lse)
+    tl.store(stats + padded_rows + positions, delta)
+
+    acc = tl.full([V.owned, padded(V.head_dim)], 0.0, tl.float32)
+    for PARTIAL in tl.static_range(2):
+        for step in range(counts[PARTIAL]):
+            start = walked_start(walk, step, PARTIAL, V)
+            at = (batch, kv_head, start, keys)
+            keep = None
+            if key_mask is not None:
+                keep = load_key_mask(key_mask + batch * mask_batch + head * mask_head, start, keys, V.walked)
+            k_tile = load_tile(k, at, keep, V.walked, V.head_dim)
+            v_tile = load_tile(v, at, None, V.walked, V.value_dim)
+            _, ddots = _score_gradients(
+                tl.dot(q_tile, k_tile.T, input_precision="ieee"),
+                tl.dot(dout_tile, v_tile.T, input_precision="ieee"),
+                row_lse[:, None],
+                delta[:, None],
+                (gain, squeeze),
+                visible(walk, start, V) if PARTIAL else None,
+                None if key_mask is None else keep[None, :],
+                V,
+            )
+            acc = tl.dot(ddots.to(k_tile.dtype), k_tile, acc, input_precision="ieee")
+    store_tile(dq, owned, acc * scale, V.owned, V.head_dim)
+
+
+@triton.jit(do_not_specialize=_LENGTHS)
+def dkdv_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    dout: tl.tuple,
+    dk: tl.tuple,
+    dv: tl.tuple,
+    stats: tl.tensor,
+    padded_rows: tl.int32,
+    tiles: tl.tuple,
+    key_mask: tl.tensor,  # or None
+    mask_batch: tl.int64,
+    mask_head: tl.int64,
+    rows: tl.int32,
+    keys: tl.int32,
+    heads: tl.int32,
+    group: tl.int32,
+    gain: tl.float32,
+    squeeze: tl.float32,
+    scale: tl.float32,
+    V: tl.constexpr,
+) -> None:
+    batch, kv_head, key_start, counts, walk = open_walk(tiles, keys, heads // group, V)
+    owned = (batch, kv_head, key_start, keys)
+    k_tile = load_tile(k, owned, None, V.owned, V.head_dim)
+    v_tile = load_tile(v, owned, None, V.owned, V.value_dim)
+
+    dk_acc = tl.full([V.owned, padded(V.head_dim)], 0.0, tl.float32)
+    dv_acc = tl.full([V.owned, padded(V.value_dim)], 0.0, tl.float32)
+    for PARTIAL in tl.static_range(2):
+        # One loop over tiles and their query heads, so that the loads' pipeline fills only once.
+        for step in range(counts[PARTIAL] * group):
+            start = walked_start(walk, step // group, PARTIAL, V)
+            head = kv_head * group + step % group
+            at = (batch, head, start, rows)
+            keep = None
+            if key_mask is not None:
+                mask_row = key_mask + batch * mask_batch + head * mask_head
+                keep = load_key_mask(mask_row, key_start, keys, V.owned)[:, None]
+            q_tile = load_tile(q, at, None, V.walked, V.head_dim)
+            dout_tile = load_tile(dout, at, None, V.walked, V.value_dim)
+            row_stats = stats + (batch * heads + head).to(tl.int64) * 2 * padded_rows
+            row_stats += start + tl.arange(0, V.walked)
+            weights, ddots = _score_gradients(  # [keys, rows]
+                tl.dot(k_tile, q_tile.T, input_precision="ieee"),
+                tl.dot(v_tile, dout_tile.T, input_precision="ieee"),
+                tl.load(row_stats)[None, :],
+                tl.load(row_stats + padded_rows)[None, :],
+                (gain, squeeze),
+                visible(walk, start, V) if PARTIAL else None,
+                keep,
+                V,
+            )
+            dv_acc = tl.dot(weights.to(dout_tile.dtype), dout_tile, dv_acc, input_precision="ieee")
+            dk_acc = tl.dot(ddots.to(q_tile.dtype), q_tile, dk_acc, input_precision="ieee")
+    store_tile(dk, owned, dk_acc * scale, V.owned, V.head_dim)
+    store_tile(dv, owned, dv_acc, V.owned, V.value_dim)
