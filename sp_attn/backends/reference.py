@@ -5,6 +5,7 @@ from torch import Tensor
 
 from sp_attn.backends.base import FLOAT_DTYPES, Backend, Capabilities, Feature
 from sp_attn.backends.chunked import ChunkedKernel, accumulation_dtype, sum_repeated_heads
+from sp_attn.backends.skip_rule import drop_tiles
 from sp_attn.blocks import BlockRules
 
 
@@ -13,6 +14,9 @@ class ReferenceKernel(ChunkedKernel):
         with torch.autocast(q.device.type, enabled=False):
             q, k, v = map(self._heads_first, (q, k, v))
             scores = self._scores(q, k).masked_fill(~visible, -torch.inf)
+            if self.params.skip_threshold:
+                # A chunk holds whole query tiles and, as there is no window, starts at key 0.
+                scores = drop_tiles(scores, self.params.skip_threshold)
             lse = scores.logsumexp(3)
             weights = (scores - lse.masked_fill(lse.isneginf(), 0).unsqueeze(3)).exp()
             return (weights @ v).transpose(1, 2), lse
@@ -52,6 +56,7 @@ BACKENDS = (
             | Feature.SOFTCAP
             | Feature.KEY_MASK
             | Feature.BANDED_KEY_MASK
+            | Feature.SKIP_SOFTMAX
             | Feature.BACKWARD
             | Feature.DETERMINISTIC_BACKWARD,
             rules=BlockRules("single"),
