@@ -116,7 +116,7 @@ def _find_curve(section: _Node) -> Curve | None:
     group = _find_group(section.child("config_groups"))
     scale = group.child(SCALE) if group.child(SCALE).fields else section.child(SCALE)
     formula = scale.fields.get("formula")
-    if formula is not None and str(formula).replace(" ", "") != FORMULA:
+    if formula is not None and "".join(str(formula).split()) != FORMULA:
         raise ValueError(f"{scale.key}.formula is {formula!r}; only {FORMULA!r} is supported")
     pair = scale.child("coefficients") if scale.child("coefficients").fields else scale.child("prefill")
     a, b = pair.fields.get("a"), pair.fields.get("b")
