@@ -1,0 +1,3 @@
+from sp_attn.bench.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,130 @@
+"""Check sp_attn against single-device SDPA, then time each strategy.
+
+Run it as `torchrun --nproc-per-node 8 -m sp_attn.bench` or as `python -m sp_attn.bench --nproc 8`.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+
+from sp_attn import SPAttention
+from sp_attn.bench.flags import add_workload_flags, chosen_workloads, output_file, output_folder, positive_int
+from sp_attn.bench.instruments import describe_machine
+from sp_attn.bench.measure import Benchmark
+from sp_attn.bench.report import print_result
+from sp_attn.bench.variants import STRATEGIES, list_variants
+from sp_attn.bench.workloads import SMALL, Workload
+from sp_attn.bench.world import init_world, shares_gpus
+
+JSON_VERSION = 1
+GPU_WORKLOADS = ("llama-32k", "wan-480p")
+_LOG_WIDTH = 120  # of tables that go to a file or a pipe
+
+
+def _launch_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--nproc", type=positive_int, help="start this many ranks here, in place of torchrun")
+    return parser
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m sp_attn.bench", description=__doc__, parents=[_launch_parser()], allow_abbrev=False
+    )
+    add_workload_flags(parser)
+    parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES)
+    parser.add_argument("--backend", default="auto", help="kernel library, as SPAttention names it")
+    parser.add_argument("--rank-check", action="store_true", help="time with check=True")
+    parser.add_argument("--rounds", type=positive_int, default=5, help="samples per strategy (default: 5)")
+    parser.add_argument(
+        "--timeout", type=positive_int, default=600, help="seconds to wait for other ranks (default: 600)"
+    )
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="also write the results here")
+    parser.add_argument("--trace", type=output_folder, metavar="FOLDER", help="write profiler traces here")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = build_parser()
+    args = parser.parse_args(argv)
+    if args.nproc is not None and "RANK" in os.environ:
+        parser.error("--nproc starts the ranks itself; drop it when launching with torchrun")
+    world_size = args.nproc or int(os.environ.get("WORLD_SIZE", "1"))
+    try:
+        workloads = chosen_workloads(args, [SMALL.name] if _caveat() else GPU_WORKLOADS)
+        SPAttention(backend=args.backend)
+    except ValueError as error:
+        parser.error(str(error))
+    if not list_variants(workloads[0], world_size, args.strategies):
+        parser.error(f"hybrid needs a number of ranks with a divisor, such as 4, 6 or 8, not {world_size}")
+    if args.nproc is not None:
+        return _launch(args.nproc, _launch_parser().parse_known_args(argv)[1])
+
+    device = init_world(args.timeout)
+    passed = _run(args, workloads, device)
+    dist.all_reduce(torch.zeros(1, device=device))  # torchrun stops every rank when one exits with an error
+    dist.destroy_process_group()
+    return 0 if passed else 1
+
+
+def _launch(ranks: int, argv: Sequence[str]) -> int:
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import main as torchrun
+
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # torchrun's own choice, without its warning
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    try:
+        torchrun([*options, "-m", "sp_attn.bench", *argv])
+    except ChildFailedError:  # the ranks have printed the cause
+        return 1
+    return 0
+
+
+def _caveat() -> str | None:
+    """Why the timings of this run say nothing about a real cluster, if so."""
+    if not torch.cuda.is_available():
+        return "No GPU: running on the CPU over gloo."
+    if shares_gpus():
+        ranks, gpus = os.environ["LOCAL_WORLD_SIZE"], torch.cuda.device_count()
+        return f"{ranks} ranks share {gpus} GPU(s), over NCCL's sockets."
+    return None
+
+
+def _run(args: argparse.Namespace, workloads: Sequence[Workload], device: torch.device) -> bool:
+    leader, ranks = dist.get_rank() == 0, dist.get_world_size()
+    width = None if sys.stdout.isatty() else _LOG_WIDTH
+    console = Console(quiet=not leader, markup=False, highlight=False, width=width)
+    log = Console(quiet=not leader, markup=False, highlight=False, stderr=True, style="dim")
+    machine = describe_machine(device)
+    console.print(f"{ranks} rank(s) on {machine['device']}, {dist.get_backend()}, torch {machine['torch']}")
+    if caveat := _caveat():
+        console.print(f"{caveat} Results are checked, but timings are not representative.", style="yellow")
+
+    benchmark = Benchmark(
+        device, dist.new_group([0]), args.backend, args.rank_check, args.rounds, args.trace, log.print
+    )
+    document: dict[str, Any] = {
+        "version": JSON_VERSION,
+        **machine,
+        "world_size": ranks,
+        "representative": caveat is None,
+        "rank_check": args.rank_check,
+        "results": [],
+    }
+    passed = True
+    for workload in workloads:
+        result = benchmark.run(workload, list_variants(workload, ranks, args.strategies, args.layout))
+        print_result(console, workload, result)
+        document["results"].append(result)
+        if leader and args.json is not None:
+            args.json.write_text(json.dumps(document, indent=1) + "\n")
+        statuses = {row["status"] for row in result["rows"]}
+        passed &= "ok" in statuses and "wrong" not in statuses
+    return passed
