@@ -1,0 +1,1 @@
+"""Measurements of sp_attn beside other libraries. Not installed with the package."""
