@@ -1,0 +1,149 @@
+"""Choosing kernels for a call from the backends' declared capabilities."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+
+from sp_attn.backends import ascend, cudnn, fa2, fa3, fa4, flashinfer, reference, torch_flash, triton, trtllm
+from sp_attn.backends.base import Backend, Capabilities, Feature
+from sp_attn.errors import UnsupportedError
+
+ALL_BACKENDS: tuple[Backend, ...] = tuple(
+    backend
+    for module in (fa3, cudnn, fa4, fa2, triton, torch_flash, flashinfer, trtllm, ascend, reference)
+    for backend in module.BACKENDS
+)
+BACKEND_NAMES = tuple(dict.fromkeys(backend.name for backend in ALL_BACKENDS))
+
+# The order in which `auto` tries backends. Plain maths is too slow to be picked unasked on an accelerator.
+_HOPPER_ORDER = ("fa3", "cudnn", "fa4", "fa2", "triton", "torch", "flashinfer", "trtllm")
+_OLDER_GPU_ORDER = ("fa2", "torch", "fa3", "cudnn", "triton", "fa4", "flashinfer")
+_ORDER_BY_DEVICE = {"cpu": ("torch", "reference"), "npu": ("ascend",)}
+
+_FEATURE_REFUSALS = {
+    Feature.WINDOW: "does not support window_size",
+    Feature.SOFTCAP: "does not support softcap",
+    Feature.KEY_MASK: "does not support attn_mask (key_mask)",
+    Feature.BANDED_KEY_MASK: "does not support attn_mask (key_mask) together with causal or window_size",
+    Feature.SKIP_SOFTMAX: "does not support skip_softmax",
+    Feature.BACKWARD: "has no backward",
+    Feature.DETERMINISTIC_BACKWARD: "has no deterministic backward",
+}
+_BACKWARD_FEATURES = Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD
+
+
+class Needs(NamedTuple):
+    """What a call asks of a kernel."""
+
+    device: str
+    arch: int | None  # CUDA compute capability, 90 for 9.0
+    dtype: torch.dtype
+    head_dim: int
+    value_dim: int
+    features: Feature
+    shapes_repeat: bool = True  # False for packed documents
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    capabilities: Capabilities  # of the installed build
+
+    def __hash__(self) -> int:
+        return id(self.backend)
+
+
+class Selection(NamedTuple):
+    forward: Choice
+    backward: Choice | None
+    passed_over: tuple[str, ...]  # why each backend that `auto` prefers was refused
+
+
+def objections(capabilities: Capabilities, needs: Needs) -> list[str]:
+    """Every reason why a kernel cannot serve a call."""
+    can, found = capabilities, []
+    lacking = needs.features & ~can.features
+    if Feature.KEY_MASK in lacking:
+        lacking &= ~Feature.BANDED_KEY_MASK
+    found += [_FEATURE_REFUSALS[feature] for feature in lacking]
+    if needs.head_dim != needs.value_dim:
+        pairs, archs = can.mixed_head_dims, can.mixed_head_dims_archs
+        on_this_gpu = archs is None or needs.arch is None or needs.arch in archs
+        if not on_this_gpu or (pairs is not None and (needs.head_dim, needs.value_dim) not in pairs):
+            found.append(f"unsupported head dim {needs.head_dim} with value head dim {needs.value_dim}")
+    elif can.head_dims is not None and needs.head_dim not in can.head_dims:
+        found.append(f"unsupported head dim {needs.head_dim} (it takes {_listed(sorted(can.head_dims))})")
+    repeatable = can.deterministic_head_dims is None or needs.head_dim in can.deterministic_head_dims
+    if Feature.DETERMINISTIC_BACKWARD in needs.features & can.features and not repeatable:
+        found.append(f"has no deterministic backward at head dim {needs.head_dim}")
+    if needs.dtype not in can.dtypes:
+        found.append(f"does not support dtype {needs.dtype} (it takes {', '.join(map(str, can.dtypes))})")
+    if needs.device not in can.devices:
+        found.append(f"runs on {' or '.join(can.devices)}, not on {needs.device}")
+    elif needs.arch is not None and can.archs is not None and needs.arch not in can.archs:
+        found.append(f"does not run on this GPU (compute capability {needs.arch / 10})")
+    return found
+
+
+def _listed(numbers: list[int]) -> str:
+    return ", ".join(map(str, numbers if len(numbers) <= 12 else [*numbers[:3], "...", numbers[-1]]))
+
+
+def installed(backend: Backend) -> Capabilities | str:
+    """What the installed build can do, or why there is none."""
+    try:
+        return backend.probe(backend.capabilities)
+    except (ImportError, OSError, RuntimeError) as error:  # a broken extension raises any of these
+        return f"is not available ({error})" + (f"; to get it, {backend.install}" if backend.install else "")
+
+
+@lru_cache(maxsize=256)
+def select(name: str, needs: Needs) -> Selection:
+    """The kernels for a call, or an `UnsupportedError` that says what would work."""
+    found = _search(name, needs)
+    if isinstance(found, Selection):
+        return found
+    working = [other for other in BACKEND_NAMES if isinstance(_search(other, needs), Selection)]
+    if working:
+        remedy = "These would work: " + ", ".join(f"backend={other!r}" for other in working) + "."
+    else:
+        remedy = "No installed backend would; change what is named above."
+    subject = "no backend can" if name == "auto" else f"backend={name!r} cannot"
+    raise UnsupportedError(f"{subject} run this call:\n  " + "\n  ".join(found) + f"\n{remedy}")
+
+
+def _search(name: str, needs: Needs) -> Selection | list[str]:
+    order = _auto_order(needs)
+    forward_needs = needs._replace(features=needs.features & ~_BACKWARD_FEATURES)
+    forward, refused = _first_able(order if name == "auto" else (name,), forward_needs)
+    if forward is None or Feature.BACKWARD not in needs.features:
+        return Selection(forward, None, tuple(refused)) if forward else refused
+    if name != "auto" and Feature.BACKWARD in forward.capabilities.features:
+        order = (name,)  # only a forward-only build is paired with another backend
+    backward, refused_backward = _first_able(order, needs)
+    refused_backward = [f"for the backward, {reason}" for reason in refused_backward]
+    return Selection(forward, backward, (*refused, *refused_backward)) if backward else refused_backward
+
+
+def _auto_order(needs: Needs) -> tuple[str, ...]:
+    if needs.arch is None:
+        return _ORDER_BY_DEVICE.get(needs.device, ())
+    order = _HOPPER_ORDER if needs.arch >= 90 else _OLDER_GPU_ORDER
+    # cuDNN plans each new shape for longer than most calls take.
+    return order if needs.shapes_repeat else tuple(sorted(order, key=lambda name: name == "cudnn"))
+
+
+def _first_able(names: tuple[str, ...], needs: Needs) -> tuple[Choice | None, list[str]]:
+    refused = []
+    for name in names:
+        builds = [backend for backend in ALL_BACKENDS if backend.name == name]
+        for backend in [build for build in builds if needs.device in build.capabilities.devices] or builds:
+            reasons = objections(backend.capabilities, needs)  # declared facts first: they need no import
+            if not reasons:
+                build = installed(backend)
+                if isinstance(build, str):
+                    reasons = [build]
+                elif not (reasons := objections(build, needs)):
+                    return Choice(backend, build), refused
+            refused.append(f"{backend.name} ({backend.label}): {'; '.join(reasons)}")
+    return None, refused

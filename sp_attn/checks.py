@@ -1,0 +1,61 @@
+"""Validating plain arguments, with errors that name them."""
+
+import operator
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_READ_FROM_DEVICE = WeakTensorKeyDictionary()  # tensor -> (version, values)
+
+
+def integer(name: str, value: Any, minimum: int) -> int:
+    if not isinstance(value, bool):
+        with suppress(TypeError):
+            number = operator.index(value)
+            if number < minimum:
+                raise ValueError(f"{name} must be {minimum} or more; got {number}")
+            return number
+    raise NotAnInteger(f"{name} must be an integer; got {value!r}")
+
+
+def integers(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
+    except TypeError:
+        raise NotAnInteger(f"{name} must be a flat sequence of integers; got {values!r:.200}") from None
+
+
+class NotAnInteger(TypeError, ValueError):
+    """A wrong type to some callers, and a bad value to others."""
+
+
+def document_boundaries(cu_seqlens: Iterable[int] | Tensor) -> tuple[int, ...]:
+    if isinstance(cu_seqlens, Tensor) and not cu_seqlens.is_cpu and not cu_seqlens.is_inference():
+        # Reading it waits for the device, so it is remembered. Inference tensors do not count their changes.
+        version, values = _READ_FROM_DEVICE.get(cu_seqlens, (None, ()))
+        if version != cu_seqlens._version:
+            values = integers("cu_seqlens", cu_seqlens)
+            _READ_FROM_DEVICE[cu_seqlens] = cu_seqlens._version, values
+        return _ordered(values)
+    return _ordered(integers("cu_seqlens", cu_seqlens))
+
+
+@lru_cache(maxsize=16)
+def _ordered(boundaries: tuple[int, ...]) -> tuple[int, ...]:
+    if not boundaries or boundaries[0] != 0:
+        raise ValueError(
+            "cu_seqlens must run from 0 to the sequence's length, as [0, 3, 8] does for documents of 3 and 5 "
+            f"tokens; it starts with {list(boundaries[:3])}"
+        )
+    for index, (before, after) in enumerate(pairwise(boundaries), 1):
+        if after < before:
+            raise ValueError(
+                f"cu_seqlens must never decrease, but entry {index} is {after} after {before}; pass the running "
+                "total of the documents' lengths"
+            )
+    return boundaries

@@ -1,0 +1,1 @@
+"""Talking to other ranks: groups, the one collective, and agreement on the host."""

@@ -1,0 +1,73 @@
+"""Copying between up to three tensors [batch, rows, heads, dim] and a flat message.
+
+A message is token-major: [rows, batch, width], where a row's width holds the chosen heads of each tensor in turn.
+So messages laid end to end are again such an array, which attention kernels read through strides.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from sp_attn.kernels import runs_triton
+from sp_attn.ranges import Range, span
+
+
+class Box(NamedTuple):
+    """A run of rows, with a run of heads from each tensor, and where it starts in the message."""
+
+    rows: Range
+    heads: tuple[Range, ...]
+    offset: int
+
+
+def row_width(heads: Sequence[Range], dims: Sequence[int]) -> int:
+    return sum([span(run) * dim for run, dim in zip(heads, dims, strict=True)])
+
+
+def box_views(message: Tensor, box: Box, dims: Sequence[int], batch: int) -> list[Tensor]:
+    """The box's part of the message, as one [batch, rows, heads, dim] view per tensor."""
+    width, offset = row_width(box.heads, dims), message.storage_offset() + box.offset
+    views = []
+    for heads, dim in zip(box.heads, dims, strict=True):
+        shape = (batch, span(box.rows), span(heads), dim)
+        views.append(message.as_strided(shape, (width, batch * width, dim, 1), offset))
+        offset += span(heads) * dim
+    return views
+
+
+class Packer(Protocol):
+    def pack(self, tensors: Sequence[Tensor], message: Tensor) -> None: ...
+
+    def unpack(self, message: Tensor, tensors: Sequence[Tensor], add: Sequence[bool]) -> None:
+        """Write, or where `add` says so add, the boxes into the tensors. Boxes must not overlap there."""
+
+
+class PlainPacker:
+    def __init__(self, boxes: Sequence[Box], dims: Sequence[int], batch: int) -> None:
+        self.boxes, self.dims, self.batch = boxes, dims, batch
+
+    def pack(self, tensors: Sequence[Tensor], message: Tensor) -> None:
+        for _, in_tensor, in_message in self._pairs(tensors, message):
+            in_message.copy_(in_tensor)
+
+    def unpack(self, message: Tensor, tensors: Sequence[Tensor], add: Sequence[bool]) -> None:
+        for index, in_tensor, in_message in self._pairs(tensors, message):
+            (in_tensor.add_ if add[index] else in_tensor.copy_)(in_message)
+
+    def _pairs(self, tensors: Sequence[Tensor], message: Tensor) -> list[tuple[int, Tensor, Tensor]]:
+        return [
+            (index, tensors[index][:, slice(*box.rows), slice(*box.heads[index])], view)
+            for box in self.boxes
+            for index, view in enumerate(box_views(message, box, self.dims, self.batch))
+            if span(box.heads[index])
+        ]
+
+
+def make_packer(boxes: Sequence[Box], dims: Sequence[int], batch: int, device: torch.device) -> Packer:
+    if boxes and batch and runs_triton(device.type):
+        from sp_attn.kernels.pack_triton import TritonPacker
+
+        return TritonPacker(boxes, dims, batch, device)
+    return PlainPacker(boxes, dims, batch)

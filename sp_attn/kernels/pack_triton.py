@@ -1,0 +1,104 @@
+"""Packing or unpacking all boxes of a message in one launch."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sp_attn.kernels.pack import Box, row_width
+from sp_attn.kernels.tables import upload
+from sp_attn.ranges import NOTHING, span
+
+_TILE_ELEMENTS = 8192
+_ENTRY = tl.constexpr(11)  # table words per box
+
+
+class TritonPacker:
+    """One program copies a tile of rows of one head. The table holds each tile's box, then the boxes."""
+
+    def __init__(self, boxes: Sequence[Box], dims: Sequence[int], batch: int, device: torch.device) -> None:
+        columns = triton.next_power_of_2(max(dims))
+        tile_rows = min(max(_TILE_ELEMENTS // columns, 1), 256)
+        unit = math.gcd(*dims)  # offsets are stored in units, which tells the compiler how they are aligned
+        box_of_tile: list[int] = []
+        entries: list[int] = []
+        for index, box in enumerate(boxes):
+            entries += (len(box_of_tile), *box.rows, box.offset // unit, row_width(box.heads, dims) // unit)
+            for heads in (*box.heads, NOTHING, NOTHING)[:3]:
+                entries += (heads[0], span(heads))
+            box_of_tile += [index] * -(-span(box.rows) // tile_rows)
+        slots = max(sum(map(span, box.heads)) for box in boxes)
+        table = upload(box_of_tile + entries, device, torch.int64)
+        self.grid = (len(box_of_tile) * batch * slots,)
+        self.arguments = (table, len(box_of_tile), batch, slots, *(*dims, 0, 0)[:3], unit, tile_rows, columns)
+
+    def pack(self, tensors: Sequence[Tensor], message: Tensor) -> None:
+        self._launch(message, tensors, unpack=False, add=0)
+
+    def unpack(self, message: Tensor, tensors: Sequence[Tensor], add: Sequence[bool]) -> None:
+        self._launch(message, tensors, unpack=True, add=sum(flag << index for index, flag in enumerate(add)))
+
+    def _launch(self, message: Tensor, tensors: Sequence[Tensor], unpack: bool, add: int) -> None:
+        a, b, c = (*tensors, tensors[0], tensors[0])[:3]
+        strides = (*a.stride()[:3], *b.stride()[:3], *c.stride()[:3])
+        _copy_boxes[self.grid](message, a, b, c, *strides, *self.arguments, unpack, add)
+
+
+@triton.jit
+def _copy_tile(  # type: ignore[no-untyped-def]
+    in_message,
+    in_tensor,
+    live_rows,
+    DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    UNPACK: tl.constexpr,
+    ADD: tl.constexpr,
+):
+    columns = tl.arange(0, COLUMNS)[None, :]
+    live = live_rows[:, None] & (columns < DIM)
+    in_message, in_tensor = in_message[:, None] + columns, in_tensor[:, None] + columns
+    if UNPACK:
+        values = tl.load(in_message, live).to(in_tensor.dtype.element_ty)
+        if ADD:
+            values += tl.load(in_tensor, live)
+        tl.store(in_tensor, values, live)
+    else:
+        tl.store(in_message, tl.load(in_tensor, live), live)
+
+
+@triton.jit(do_not_specialize=["tiles", "batch", "slots"])
+def _copy_boxes(  # type: ignore[no-untyped-def]
+    message, a, b, c,
+    a_batch, a_row, a_head, b_batch, b_row, b_head, c_batch, c_row, c_head,
+    table, tiles, batch, slots,
+    A_DIM: tl.constexpr, B_DIM: tl.constexpr, C_DIM: tl.constexpr, UNIT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNPACK: tl.constexpr, ADD: tl.constexpr,
+):  # fmt: skip
+    program = tl.program_id(0)
+    slot = program % slots  # counts through the box's heads of a, then of b, then of c
+    sample = (program // slots % batch).to(tl.int64)
+    tile = program // slots // batch
+    entry = table + tiles + tl.load(table + tile) * _ENTRY
+    in_box = (tile - tl.load(entry)) * ROWS + tl.arange(0, ROWS)
+    rows = tl.load(entry + 1) + in_box
+    live = rows < tl.load(entry + 2)
+    message += (tl.load(entry + 3) + (in_box * batch + sample) * tl.load(entry + 4)) * UNIT
+    a_heads, b_heads, c_heads = tl.load(entry + 6), tl.load(entry + 8), tl.load(entry + 10)
+    if slot < a_heads:
+        in_a = a + sample * a_batch + rows * a_row + (tl.load(entry + 5) + slot) * a_head
+        _copy_tile(message + slot * A_DIM, in_a, live, A_DIM, COLUMNS, UNPACK, ADD & 1)
+    if B_DIM > 0:
+        head = slot - a_heads
+        message += a_heads * A_DIM
+        if (head >= 0) & (head < b_heads):
+            in_b = b + sample * b_batch + rows * b_row + (tl.load(entry + 7) + head) * b_head
+            _copy_tile(message + head * B_DIM, in_b, live, B_DIM, COLUMNS, UNPACK, ADD & 2)
+    if C_DIM > 0:
+        head = slot - a_heads - b_heads
+        message += b_heads * B_DIM
+        if (head >= 0) & (head < c_heads):
+            in_c = c + sample * c_batch + rows * c_row + (tl.load(entry + 9) + head) * c_head
+            _copy_tile(message + head * C_DIM, in_c, live, C_DIM, COLUMNS, UNPACK, ADD & 4)

@@ -1,0 +1,183 @@
+"""`Layout`: which tokens each rank holds."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sp_attn import balance, placement
+from sp_attn.checks import document_boundaries, integer, integers
+from sp_attn.comm import tokens
+from sp_attn.comm.group import Group, GroupLike, GroupRef
+from sp_attn.placement import Placement
+from sp_attn.ranges import Range, Ranges
+
+
+@dataclass(frozen=True, repr=False)
+class Layout:
+    """An immutable assignment of a sequence's tokens to the ranks of a group. Build one with a class method.
+
+    A rank's tokens are always in increasing global order.
+    """
+
+    seq_len: int
+    _kind: str
+    _argument: Any = field(hash=False)
+    _group: GroupRef
+
+    def __post_init__(self) -> None:
+        if (size := self._group.known_size()) is not None:
+            _place(self._kind, self._argument, size)
+
+    @classmethod
+    def contiguous(cls, seq_len: int, group: GroupLike = None) -> "Layout":
+        """One run per rank, cut as `torch.tensor_split` cuts."""
+        return cls._of_length("contiguous", seq_len, group)
+
+    @classmethod
+    def zigzag(cls, seq_len: int, group: GroupLike = None) -> "Layout":
+        """Chunks r and 2N-1-r of 2N, which gives every rank the same causal work."""
+        return cls._of_length("zigzag", seq_len, group)
+
+    @classmethod
+    def replicated(cls, seq_len: int, group: GroupLike = None) -> "Layout":
+        """Every token on every rank, counted once."""
+        return cls._of_length("replicated", seq_len, group)
+
+    @classmethod
+    def from_lengths(cls, lengths: Iterable[int] | Tensor, group: GroupLike = None) -> "Layout":
+        """One run per rank, of the given lengths."""
+        checked = tuple(integer("each of lengths", length, 0) for length in integers("lengths", lengths))
+        return cls(sum(checked), "from_lengths", checked, GroupRef(group))
+
+    @classmethod
+    def from_ranges(
+        cls, ranges_per_rank: Iterable[Iterable[Sequence[int]]], group: GroupLike = None
+    ) -> "Layout":
+        """For each rank, increasing half-open (start, stop) ranges. Together they cover each token once."""
+        checked = _checked_ranges(ranges_per_rank)
+        seq_len = max((stop for ranges in checked for _, stop in ranges), default=0)
+        return cls(seq_len, "from_ranges", checked, GroupRef(group))
+
+    @classmethod
+    def balanced(cls, cu_seqlens: Iterable[int] | Tensor, group: GroupLike = None) -> "Layout":
+        """Near-equal tokens and causal work for packed documents. Short documents stay whole."""
+        boundaries = document_boundaries(cu_seqlens)
+        return cls(boundaries[-1], "balanced", boundaries, GroupRef(group))
+
+    @classmethod
+    def concat(cls, *segments: "Layout") -> "Layout":
+        """Segments one after another. A rank holds its part of the first, then its part of the next."""
+        if not segments or not all(isinstance(segment, Layout) for segment in segments):
+            raise TypeError(
+                f"Layout.concat takes one or more layouts as separate arguments; got {segments!r}"
+            )
+        first = segments[0]._group
+        for segment in segments:
+            if segment._group != first:
+                require_same_ranks("the segments of Layout.concat", first.resolve(), segment._group.resolve())
+        recipes = tuple((segment._kind, segment._argument) for segment in segments)
+        return cls(sum(segment.seq_len for segment in segments), "concat", recipes, first)
+
+    @classmethod
+    def _of_length(cls, kind: str, seq_len: int, group: GroupLike) -> "Layout":
+        length = integer("seq_len", seq_len, 0)
+        return cls(length, kind, length, GroupRef(group))
+
+    def shard(self, x: Tensor, dim: int = 1) -> Tensor:
+        """This rank's tokens of a whole tensor, as a new tensor. Its backward fills the rest with zeros."""
+        _check_length(x, dim, self.seq_len, "shard takes the whole sequence")
+        return tokens.take(x, self._held(), dim).contiguous()
+
+    def gather(self, x: Tensor, dim: int = 1) -> Tensor:
+        """The whole tensor in global order, from every rank's shard. Collective; its backward sums over ranks."""
+        group = self._group.resolve()
+        placed = _place(self._kind, self._argument, group.size)
+        _check_length(x, dim, placed.local_lengths[group.rank], "gather takes this rank's shard")
+        return tokens.gather(x, placed, group, dim)
+
+    def positions(self) -> Tensor:
+        """This rank's global positions, increasing, as int64 on the default device."""
+        return torch.cat([torch.arange(*run) for run in self._held() or ((0, 0),)])
+
+    def _held(self) -> Ranges:
+        group = self._group.resolve()
+        return _place(self._kind, self._argument, group.size).held(group.rank)
+
+    def __repr__(self) -> str:
+        return _describe(self._kind, self._argument)
+
+
+def placement_in(layout: Layout, group: Group, name: str) -> Placement:
+    """The placement of a layout that was passed as the argument `name` of a call on `group`."""
+    if not isinstance(layout, Layout):
+        raise TypeError(
+            f"{name} must be a Layout, such as Layout.contiguous(seq_len), or None; got {type(layout)}"
+        )
+    require_same_ranks(f"the module and its {name}", group, layout._group.resolve())
+    return _place(layout._kind, layout._argument, group.size)
+
+
+def require_same_ranks(subject: str, a: Group, b: Group) -> None:
+    if a.handle is not b.handle and a.global_ranks() != b.global_ranks():
+        raise ValueError(
+            f"{subject} must be built with the same group; got ranks {a.global_ranks()} and {b.global_ranks()}"
+        )
+
+
+_PLACERS: dict[str, Callable[[Any, int], Placement]] = {
+    "contiguous": placement.contiguous,
+    "zigzag": placement.zigzag,
+    "replicated": placement.replicated,
+    "from_lengths": placement.from_lengths,
+    "from_ranges": placement.from_ranges,
+    "balanced": balance.balanced,
+    "concat": lambda recipes, size: placement.concat([_place(*recipe, size) for recipe in recipes]),
+}
+
+
+@lru_cache(maxsize=256)
+def _place(kind: str, argument: Any, size: int) -> Placement:
+    return _PLACERS[kind](argument, size)
+
+
+def _describe(kind: str, argument: Any) -> str:
+    text = ", ".join(_describe(*recipe) for recipe in argument) if kind == "concat" else repr(argument)
+    return f"Layout.{kind}({text if len(text) <= 200 else text[:200] + ' ...'})"
+
+
+def _check_length(x: Tensor, dim: int, expected: int, expectation: str) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor; got {type(x)}")
+    if not -x.ndim <= dim < x.ndim:
+        raise ValueError(f"dim={dim} is out of range for shape {tuple(x.shape)}; pass the tokens' dimension")
+    if x.shape[dim] != expected:
+        raise ValueError(
+            f"{expectation}, {expected} tokens in this layout, but x has {x.shape[dim]} along dim={dim} (shape "
+            f"{tuple(x.shape)}); check dim and the layout's seq_len"
+        )
+
+
+def _checked_ranges(ranges_per_rank: Iterable[Iterable[Sequence[int]]]) -> tuple[Ranges, ...]:
+    def pair(run: Any) -> Range:
+        bounds = (run.start, run.stop) if isinstance(run, range) and run.step == 1 else integers(name, run)
+        if len(bounds) != 2 or not 0 <= bounds[0] <= bounds[1]:
+            raise ValueError(f"{name} must be (start, stop) with 0 <= start <= stop; got {run!r}")
+        return bounds[0], bounds[1]
+
+    name = "each range in ranges_per_rank"
+    checked = tuple(tuple(run for run in map(pair, ranges) if run[0] < run[1]) for ranges in ranges_per_rank)
+    for rank, ranges in enumerate(checked):
+        if list(ranges) != sorted(ranges):
+            raise ValueError(f"ranges_per_rank[{rank}] must be in increasing order; got {list(ranges)}")
+    for (_, stop), (start, _) in pairwise([(0, 0), *sorted(run for ranges in checked for run in ranges)]):
+        if start != stop:
+            fault = (
+                f"token {stop} is on no rank" if start > stop else f"token {start} is held twice (an overlap)"
+            )
+            raise ValueError(f"ranges_per_rank must cover each token exactly once, but {fault}")
+    return checked

@@ -1,0 +1,1 @@
+"""The planner: layouts, a mask and head counts in; one rank's exchanges and blocks out. No tensors."""

@@ -1,0 +1,290 @@
+"""From a call's arguments to a `Request`: validated, free of tensors, and the same on every rank."""
+
+import hashlib
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sp_attn.backends.base import FLOAT_DTYPES, Feature
+from sp_attn.backends.select import Needs, Selection, select
+from sp_attn.checks import document_boundaries
+from sp_attn.comm.group import Group
+from sp_attn.compatibility import Trait, refuse_conflicts
+from sp_attn.errors import UnsupportedError
+from sp_attn.layout import Layout, placement_in
+from sp_attn.options import Options
+from sp_attn.placement import Placement
+
+
+class Arguments(NamedTuple):
+    """A call as the user made it."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    layout: Layout | None = None
+    kv_layout: Layout | None = None
+    key_mask: Tensor | None = None
+    cu_seqlens: Any = None
+    sinks: Tensor | None = None
+    gate: Tensor | None = None
+    cache: Any = None
+    timestep: float | Tensor | None = None
+    tag: Any = None
+    return_lse: bool = False
+
+
+class Form(NamedTuple):
+    """What decides the kernels and the refusals. It changes far less often than lengths do."""
+
+    options: Options
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    mask_heads: int | None
+    has_documents: bool
+    has_kv_layout: bool
+    gradients: bool
+    skipping: bool  # skip-softmax is on and its gate open
+
+
+class Request(NamedTuple):
+    form: Form
+    selection: Selection
+    batch: int
+    queries: Placement | None  # None until the ranks have exchanged their lengths
+    keys: Placement | None
+    boundaries: tuple[int, ...] | None
+
+
+def describe(options: Options, group: Group, call: Arguments) -> Request:
+    q, k, v, key_mask, sinks = call.q, call.k, call.v, call.key_mask, call.sinks
+    batch, rows, heads, head_dim, key_rows, kv_heads, value_dim = _shapes(q, k, v)
+    _refuse_unused(options, call)
+    queries = None if call.layout is None else placement_in(call.layout, group, "layout")
+    keys = queries if call.kv_layout is None else placement_in(call.kv_layout, group, "kv_layout")
+    if queries is not None:
+        _check_tokens("q", rows, "layout", queries, group)
+    if keys is not None:
+        _check_tokens("k", key_rows, "layout" if call.kv_layout is None else "kv_layout", keys, group)
+    if sinks is not None:
+        _check_sinks(sinks, q)
+    needs_gradients = (
+        q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
+    )
+    form = Form(
+        *(options, q.device, q.dtype, heads, kv_heads, head_dim, value_dim),
+        mask_heads=None if key_mask is None else _mask_heads(key_mask, q, k),
+        has_documents=call.cu_seqlens is not None,
+        has_kv_layout=call.kv_layout is not None,
+        gradients=needs_gradients and torch.is_grad_enabled(),
+        skipping=_is_skipping(options, call.timestep),
+    )
+    selection = decide(form, group.size)
+    boundaries = None if call.cu_seqlens is None else document_boundaries(call.cu_seqlens)
+    return Request(form, selection, batch, queries, keys, boundaries)
+
+
+def traits(form: Form, size: int) -> set[Trait]:
+    present = {
+        Trait.GRADIENTS: form.gradients,
+        Trait.KEY_MASK: form.mask_heads is not None,
+        Trait.DOCUMENTS: form.has_documents,
+        Trait.KV_LAYOUT: form.has_kv_layout,
+    }
+    return form.options.traits(size) | {trait for trait, holds in present.items() if holds}
+
+
+@lru_cache(maxsize=256)
+def decide(form: Form, size: int) -> Selection:
+    """The one place where a call is refused for its features, or given its kernels."""
+    options = form.options
+    options.check_for(size)
+    refuse_conflicts(traits(form, size))
+    masked = form.mask_heads is not None
+    wanted = {
+        Feature.WINDOW: options.has_window,
+        Feature.SOFTCAP: options.softcap > 0,
+        Feature.KEY_MASK: masked,
+        Feature.BANDED_KEY_MASK: masked and options.band != (-1, -1),
+        Feature.SKIP_SOFTMAX: options.skips,
+        Feature.BACKWARD: form.gradients,
+        Feature.DETERMINISTIC_BACKWARD: form.gradients and options.deterministic,
+    }
+    features = Feature(sum(feature.value for feature, holds in wanted.items() if holds))
+    needs = Needs(
+        form.device.type,
+        _arch(form.device),
+        form.dtype,
+        form.head_dim,
+        form.value_dim,
+        features,
+        not form.has_documents,
+    )
+    selection = select(options.backend, needs)  # even behind a closed gate, so that no later step is refused
+    if options.skips and not form.skipping:
+        return select(options.backend, needs._replace(features=features & ~Feature.SKIP_SOFTMAX))
+    return selection
+
+
+def agreed_fields(request: Request, call: Arguments) -> dict[str, str]:
+    """Everything that must be the same on all ranks, by the name that an error gives it."""
+    form, (forward, backward, _) = request.form, request.selection
+    tensors = {"q": call.q, "k": call.k, "v": call.v, "sinks": call.sinks}
+    requiring = [name for name, x in tensors.items() if form.gradients and x is not None and x.requires_grad]
+    return {
+        **form.options.printed,
+        "backend in use": forward.backend.name
+        + (f" (backward: {backward.backend.name})" if backward else ""),
+        "device": form.device.type,
+        "dtype": str(form.dtype),
+        "batch size (q.shape[0])": str(request.batch),
+        "heads (q.shape[2])": str(form.heads),
+        "kv_heads (k.shape[2])": str(form.kv_heads),
+        "head_dim (q.shape[3])": str(form.head_dim),
+        "value head_dim (v.shape[3])": str(form.value_dim),
+        "layout": request.queries.summary if request.queries else "None",
+        "kv_layout": request.keys.summary if request.keys and form.has_kv_layout else "None",
+        "key_mask": "None" if form.mask_heads is None else f"a mask for {form.mask_heads} head(s)",
+        "cu_seqlens": _printed(request.boundaries),
+        "sinks": "None" if call.sinks is None else "given",
+        "requires_grad": ", ".join(requiring) or "no gradients",
+        "timestep": "None" if call.timestep is None else f"{float(call.timestep):.6g}",
+        "skip_softmax active": str(form.skipping),
+        "return_lse": str(bool(call.return_lse)),
+        "tag": _printed(_plain(call.tag)),
+    }
+
+
+def _printed(value: Any) -> str:
+    text = repr(value)
+    return (
+        text
+        if len(text) <= 120
+        else f"{text[:100]} ... (digest {hashlib.sha1(text.encode()).hexdigest()[:16]})"
+    )
+
+
+def _plain(value: Any) -> Any:
+    """A value that prints alike on all ranks if it is equal on all: no devices, and no hash order."""
+    if isinstance(value, dict):
+        return sorted(((_plain(key), _plain(item)) for key, item in value.items()), key=repr)
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=repr)
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+@cache
+def _arch(device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    return 10 * major + minor
+
+
+def _shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, int, int, int, int]:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor [batch, tokens, heads, head_dim]; got {type(x)}")
+        if x.ndim != 4:
+            raise ValueError(
+                f"{name} must have 4 dimensions, [batch, tokens, heads, head_dim]; got shape {tuple(x.shape)}"
+            )
+    if not q.dtype == k.dtype == v.dtype or q.dtype not in FLOAT_DTYPES:
+        raise ValueError(
+            f"q, k and v must share one dtype of float16, bfloat16, float32 or float64; got {q.dtype}, {k.dtype} "
+            f"and {v.dtype}. Convert them with .to(dtype)."
+        )
+    if not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v must be on one device; got {q.device}, {k.device} and {v.device}")
+    batch, rows, heads, head_dim = q.shape
+    k_batch, key_rows, kv_heads, k_dim = k.shape
+    v_batch, value_rows, v_heads, value_dim = v.shape
+    if not batch == k_batch == v_batch:
+        fault = "q, k and v must have the same batch size"
+    elif key_rows != value_rows or kv_heads != v_heads:
+        fault = "k and v must have the same numbers of tokens and heads"
+    elif head_dim != k_dim:
+        fault = "q and k must have the same head_dim"
+    elif not (heads and kv_heads and head_dim and value_dim):
+        fault = "heads and head_dim must be 1 or more"
+    elif heads % kv_heads:
+        fault = f"q's {heads} heads must be a multiple of the {kv_heads} heads of k and v"
+    else:
+        return batch, rows, heads, head_dim, key_rows, kv_heads, value_dim
+    raise ValueError(
+        f"{fault}. Shapes are [batch, tokens, heads, head_dim]; got q {tuple(q.shape)}, k {tuple(k.shape)} and "
+        f"v {tuple(v.shape)}"
+    )
+
+
+def _check_tokens(name: str, rows: int, layout_name: str, placement: Placement, group: Group) -> None:
+    expected = placement.local_lengths[group.rank]
+    if rows != expected:
+        other = "; keys of another length need kv_layout" if (name, layout_name) == ("k", "layout") else ""
+        raise ValueError(
+            f"{name} has {rows} tokens (dimension 1), but {layout_name} gives rank {group.rank} {expected} of its "
+            f"{placement.length}. Pass {layout_name}.shard({name}), shaped [batch, tokens, heads, head_dim]{other}."
+        )
+
+
+def _mask_heads(key_mask: Tensor, q: Tensor, k: Tensor) -> int:
+    if not isinstance(key_mask, Tensor):
+        raise TypeError(
+            f"key_mask must be a bool tensor [batch, keys] or [batch, heads, keys]; got {type(key_mask)}"
+        )
+    if key_mask.dtype != torch.bool:
+        raise ValueError(
+            f"key_mask must have dtype bool, True where a key is attended to; got {key_mask.dtype}"
+        )
+    if key_mask.device != q.device:
+        raise ValueError(f"key_mask is on {key_mask.device}; move it to q's device, {q.device}")
+    batch, keys, heads = k.shape[0], k.shape[1], q.shape[2]
+    if key_mask.shape not in ((batch, keys), (batch, 1, keys), (batch, heads, keys)):
+        raise ValueError(
+            f"key_mask must be [batch, local keys] = {[batch, keys]} or [batch, heads, local keys] = "
+            f"{[batch, heads, keys]}; got {list(key_mask.shape)}. Shard it like k: layout.shard(key_mask, dim=-1)."
+        )
+    return key_mask.shape[1] if key_mask.ndim == 3 else 1
+
+
+def _check_sinks(sinks: Tensor, q: Tensor) -> None:
+    if not isinstance(sinks, Tensor):
+        raise TypeError(f"sinks must be a tensor with one logit per query head; got {type(sinks)}")
+    if sinks.shape != (q.shape[2],) or not sinks.is_floating_point() or sinks.device != q.device:
+        raise ValueError(
+            f"sinks must be a floating-point tensor [{q.shape[2]}], one logit per query head, on {q.device}; got "
+            f"{sinks.dtype} {list(sinks.shape)} on {sinks.device}"
+        )
+
+
+def _refuse_unused(options: Options, call: Arguments) -> None:
+    if call.gate is not None:
+        raise UnsupportedError(
+            "gate belongs to video sparse attention (sparse=...); drop it for dense attention"
+        )
+    if call.cache is not None:
+        raise UnsupportedError(
+            "cache is not available in this release; pass all keys and values, with kv_layout"
+        )
+    if call.timestep is not None and options.skip_softmax is None:
+        raise ValueError("timestep only drives the gate of skip_softmax; drop it, or pass skip_softmax=...")
+
+
+def _is_skipping(options: Options, timestep: float | Tensor | None) -> bool:
+    skip = options.skip_softmax
+    if skip is None:
+        return False
+    if timestep is None and skip.is_configured and skip.is_gated:
+        raise ValueError(
+            f"skip_softmax is gated by disabled_until_timestep={skip.disabled_until_timestep}, so each call needs "
+            "timestep=..., from 1 down to 0"
+        )
+    return skip.factor(1, timestep) is not None

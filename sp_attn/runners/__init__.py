@@ -1,0 +1,1 @@
+"""Running a plan: head exchange (`ulysses`) around K/V stages (`ring`)."""

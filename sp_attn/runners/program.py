@@ -1,0 +1,106 @@
+"""A plan, bound to kernels and a device. Built once per distinct call, so that a warm call only launches work."""
+
+from functools import cache, cached_property
+from itertools import accumulate
+from typing import NamedTuple
+
+from sp_attn.backends.base import Kernel, KernelParams
+from sp_attn.backends.select import Choice, Selection
+from sp_attn.blocks import Block
+from sp_attn.plan.blocks import group_calls
+from sp_attn.plan.model import Plan, Route, Stage, Wave
+from sp_attn.ranges import Ranges, span
+from sp_attn.runners.exchange import Exchange
+
+_SMS_FOR_NCCL = 4  # a persistent attention kernel would otherwise hold every SM until it ends
+
+
+class KernelCall(NamedTuple):
+    kernel: Kernel
+    rows: slice
+    keys: slice
+
+
+class BoundStage(NamedTuple):
+    exchange: Exchange | None
+    keys: Ranges
+    forward: list[KernelCall]
+    backward: list[KernelCall]
+    resends: bool  # its message is that of the stage before
+
+
+class BoundWave(NamedTuple):
+    inputs: list[Exchange]
+    output: Exchange | None
+    heads: slice
+    stages: list[BoundStage]
+    reuses_kv: bool
+    partials: int  # the most forward calls that any row is in
+
+
+class Program:
+    def __init__(self, plan: Plan, selection: Selection, params: KernelParams, size: int) -> None:
+        self.plan, self.selection, self.params, self.size = plan, selection, params, size
+        calls = cache(self._calls)  # waves of equal shape share their kernels
+        self.waves = []
+        for wave in plan.waves:
+            stages = []
+            for index, stage in enumerate(wave.stages):
+                overlapped = len(plan.waves) > 1 or index + 1 < len(wave.stages)
+                shape = params._replace(
+                    heads=span(wave.heads), kv_heads=span(wave.kv_heads), sm_margin=_SMS_FOR_NCCL * overlapped
+                )
+                stages.append(
+                    BoundStage(
+                        stage.route and self._exchange(stage.route, params.head_dim, params.value_dim),
+                        stage.keys,
+                        calls(selection.forward, stage.blocks, shape),
+                        calls(selection.backward, stage.blocks, shape),
+                        resends=index > 1 and _message(stage) == _message(wave.stages[index - 1]),
+                    )
+                )
+            self.waves.append(self._wave(wave, stages))
+
+    @cached_property
+    def lse_outputs(self) -> list[Exchange | None]:
+        return [wave.output and self._exchange(wave.output, 1) for wave in self.plan.waves]
+
+    def forward_traffic(self, rank: int) -> tuple[int, int]:
+        """Bytes of q, k, v and output that this rank sends to, and receives from, other ranks."""
+        flows = []
+        for wave in self.waves:
+            forwards = [*wave.inputs, *(stage.exchange for stage in wave.stages)]
+            flows += [exchange.traffic(rank) for exchange in forwards if exchange]
+            flows += [wave.output.traffic(rank)[::-1]] if wave.output else []
+        itemsize = self.params.dtype.itemsize
+        return sum(sent for sent, _ in flows) * itemsize, sum(received for _, received in flows) * itemsize
+
+    def _wave(self, wave: Wave, stages: list[BoundStage]) -> BoundWave:
+        head_dim, value_dim = self.params.head_dim, self.params.value_dim
+        spans = [call.rows for stage in stages for call in stage.forward]
+        steps = sorted([(rows.start, 1) for rows in spans] + [(rows.stop, -1) for rows in spans])
+        return BoundWave(
+            inputs=[self._exchange(route, head_dim, head_dim, value_dim) for route in wave.inputs],
+            output=wave.output and self._exchange(wave.output, value_dim),
+            heads=slice(*wave.heads),
+            stages=stages,
+            reuses_kv=bool(span(wave.heads) and wave.inputs and not wave.inputs[0].heads[1]),
+            partials=max(accumulate(step for _, step in steps), default=0),
+        )
+
+    def _exchange(self, route: Route, *dims: int) -> Exchange:
+        return Exchange(route, dims, self.params.batch, self.size, self.params.device)
+
+    @staticmethod
+    def _calls(choice: Choice | None, blocks: tuple[Block, ...], params: KernelParams) -> list[KernelCall]:
+        if choice is None or not params.batch:
+            return []
+        return [
+            KernelCall(choice.backend.kernel(call.blocks, params), slice(*call.rows), slice(*call.keys))
+            for call in group_calls(blocks, choice.capabilities.rules)
+        ]
+
+
+def _message(stage: Stage) -> list[Ranges]:
+    assert stage.route is not None
+    return [piece.rows for piece in stage.route.sends]
