@@ -1,0 +1,74 @@
+"""Backends' capabilities in words, for the doctor and the docs."""
+
+from collections.abc import Collection, Iterable
+
+from sp_attn.backends.base import Backend, Capabilities, Feature
+
+_FEATURE_NAMES = {
+    Feature.WINDOW: "window",
+    Feature.SOFTCAP: "softcap",
+    Feature.KEY_MASK: "key mask",
+    Feature.BANDED_KEY_MASK: "causal key mask",
+    Feature.SKIP_SOFTMAX: "skip-softmax",
+    Feature.BACKWARD: "backward",
+    Feature.DETERMINISTIC_BACKWARD: "deterministic backward",
+}
+_DTYPE_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_MOST_LISTED = 16
+
+
+def describe_hardware(capabilities: Capabilities) -> str:
+    archs = "" if capabilities.archs is None else f" {_archs(capabilities.archs)}"
+    return ", ".join(kind.upper() + (archs if kind == "cuda" else "") for kind in capabilities.devices)
+
+
+def describe(capabilities: Capabilities) -> dict[str, str]:
+    dtypes = (str(dtype).removeprefix("torch.") for dtype in capabilities.dtypes)
+    features = {feature: _FEATURE_NAMES[feature] for feature in capabilities.features}
+    if Feature.DETERMINISTIC_BACKWARD in features and capabilities.deterministic_head_dims is not None:
+        features[Feature.DETERMINISTIC_BACKWARD] += (
+            f" (up to head dim {max(capabilities.deterministic_head_dims)})"
+        )
+    return {
+        "Hardware": describe_hardware(capabilities),
+        "dtypes": ", ".join(_DTYPE_NAMES.get(dtype, dtype) for dtype in dtypes),
+        "Head dims": _numbers(capabilities.head_dims) + _mixed_head_dims(capabilities),
+        "Features": ", ".join(features.values()) or "none",
+    }
+
+
+def markdown(backends: Iterable[Backend]) -> str:
+    rows = [
+        {
+            "`backend`": f"`{backend.name}`",
+            "Kernel": backend.label,
+            **describe(backend.capabilities),
+            "Checked on": backend.ran_on or "not run on hardware",
+        }
+        for backend in backends
+    ]
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _archs(archs: Collection[int]) -> str:
+    if isinstance(archs, range):
+        last = f"{archs[-1] // 10}x" if archs[-1] % 10 == 9 else archs[-1]
+        return f"SM{archs[0]} to SM{last}"
+    return "/".join(f"SM{arch}" for arch in archs)
+
+
+def _numbers(values: Collection[int] | None) -> str:
+    if values is None:
+        return "any"
+    if isinstance(values, range) and values:
+        return f"{values[0]} to {values[-1]}" + (f" in steps of {values.step}" if values.step > 1 else "")
+    return ", ".join(map(str, values))
+
+
+def _mixed_head_dims(capabilities: Capabilities) -> str:
+    pairs, archs = capabilities.mixed_head_dims, capabilities.mixed_head_dims_archs
+    if pairs is None or len(pairs) > _MOST_LISTED:
+        return "; may be unequal"
+    where = "" if archs is None else f" on {_archs(archs)}"
+    return "".join(f"; {query}/{value}{where}" for query, value in pairs)
