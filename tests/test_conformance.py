@@ -25,7 +25,8 @@ def every_case():
             skip = pytest.mark.skip(reason=f"{backend.label}: {reason}")
             yield pytest.param(backend, None, None, id=backend.label, marks=skip)
         else:
-            for case in site.cases:
+            # Triton's interpreter takes seconds a case, and `test_triton_attention` covers it.
+            for case in site.cases[:: 8 if "interpreter" in backend.label else 1]:
                 yield pytest.param(backend, site, case, id=f"{backend.label}: {case.title}")
 
 
@@ -33,6 +34,7 @@ def faults(backend, capabilities, case, device):
     return [str(finding) for finding in check(backend, capabilities, case, device) if not finding.passed]
 
 
+@pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter")
 @pytest.mark.parametrize(("backend", "site", "case"), list(every_case()))
 def test_backend_matches_float64(backend, site, case):
     assert faults(backend, site.capabilities, case, site.device) == []
