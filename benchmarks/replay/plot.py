@@ -14,6 +14,7 @@ def plot(document: dict[str, Any], path: Path) -> None:
     results, links = document["results"], list(document["links"])
     figure = Figure(figsize=(max(7.0, 1.25 * len(results)), 1.0 + 2.4 * len(links)), layout="constrained")
     panels = figure.subplots(len(links), squeeze=False, sharex=True, sharey=True)[:, 0]
+    names = [result["workload"]["name"].replace("-custom", "\n(custom)") for result in results]
     width = 0.8 / len(_COLOURS)
     for panel, link in zip(panels, links, strict=True):
         for index, (family, colour) in enumerate(_COLOURS.items()):
@@ -27,7 +28,7 @@ def plot(document: dict[str, Any], path: Path) -> None:
         panel.axhline(100, color="black", linewidth=0.5, linestyle=":")
         panel.set_title(link, loc="left", fontweight="bold")
         panel.set_ylabel("% of linear scaling")
-        panel.set_xticks(range(len(results)), [result["workload"]["name"] for result in results], fontsize=9)
+        panel.set_xticks(range(len(results)), names, fontsize=9)
         panel.spines[["top", "right"]].set_visible(False)
         panel.margins(y=0.1)
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)

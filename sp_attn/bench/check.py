@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from sp_attn.bench.workloads import Workload
 
 SAMPLED_QUERIES = 512
-# About ten times one token's rounding error in each dtype; a lost or misplaced block gives 0.1 or more.
+# Several times one token's rounding error in each dtype; a lost or misplaced block gives 0.1 or more.
 ERROR_LIMITS = {"bf16": 3e-2, "fp16": 4e-3, "fp32": 1e-4}
 
 

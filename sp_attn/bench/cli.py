@@ -16,7 +16,7 @@ from rich.console import Console
 
 from sp_attn import SPAttention
 from sp_attn.bench.flags import add_workload_flags, chosen_workloads, output_file, output_folder, positive_int
-from sp_attn.bench.instruments import describe_machine
+from sp_attn.bench.instruments import describe_machine, synchronize
 from sp_attn.bench.measure import Benchmark
 from sp_attn.bench.report import print_result
 from sp_attn.bench.variants import STRATEGIES, list_variants
@@ -69,7 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     device = init_world(args.timeout)
     passed = _run(args, workloads, device)
-    dist.all_reduce(torch.zeros(1, device=device))  # torchrun stops every rank when one exits with an error
+    # Wait for rank 0's report: torchrun stops every rank when one exits with an error.
+    dist.all_reduce(torch.zeros(1, device=device))
+    synchronize(device)
     dist.destroy_process_group()
     return 0 if passed else 1
 
