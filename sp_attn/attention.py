@@ -47,9 +47,7 @@ class SPAttention(torch.nn.Module):
     ) -> None:
         super().__init__()
         if sparse is not None:
-            raise UnsupportedError(
-                "sparse is not available in this release; leave it None for dense attention"
-            )
+            raise UnsupportedError("sparse is not available in this release; leave it None for dense attention")
         self._group = GroupRef(group)
         self._options = Options(
             *(strategy, ulysses_degree, backend, causal, window_size, softmax_scale, softcap, skip_softmax),
@@ -57,9 +55,7 @@ class SPAttention(torch.nn.Module):
         )
         self._options.check_for(self._group.known_size())
         self._check = flag("check", check)
-        self._timeout = (
-            None if timeout is None else positive("timeout", timeout, "in seconds, or None for the group's")
-        )
+        self._timeout = None if timeout is None else positive("timeout", timeout, "in seconds, or None for the group's")
 
     def forward(
         self,
@@ -87,15 +83,11 @@ class SPAttention(torch.nn.Module):
         request = self._request(group, call, check=self._check or tag is not None)
         program, problem, _ = prepare(request, group.rank)
         if key_mask is not None:  # a byte per key: cheaper to share once than to send along with each block
-            key_mask = tokens.gather(
-                key_mask if key_mask.ndim == 3 else key_mask.unsqueeze(1), problem.keys, group, 2
-            )
+            key_mask = tokens.gather(key_mask if key_mask.ndim == 3 else key_mask.unsqueeze(1), problem.keys, group, 2)
         out, lse = run(program, group, q, k, v, key_mask, sinks, return_lse)
         return out if lse is None else (out, lse.float())
 
-    def explain(
-        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any
-    ) -> Explanation:
+    def explain(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any) -> Explanation:
         """The plan for the same call. With a layout, one rank may ask alone; without one, all must."""
         group = self._group.resolve()
         request = self._request(group, Arguments(*_autocast(q, k, v), layout, **arguments), check=False)
@@ -115,9 +107,7 @@ class SPAttention(torch.nn.Module):
                 agreement.agree(group, fields, None, self._timeout)
             return request
         mine = call.q.shape[1], call.k.shape[1]
-        rows, keys = zip(
-            *(agreement.agree(group, fields, mine, self._timeout) if meets else [mine]), strict=True
-        )
+        rows, keys = zip(*(agreement.agree(group, fields, mine, self._timeout) if meets else [mine]), strict=True)
         return request._replace(
             queries=placement.from_lengths(rows, group.size),
             keys=request.keys or placement.from_lengths(keys, group.size),
@@ -125,9 +115,7 @@ class SPAttention(torch.nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _ARGUMENT_NAMES:  # it would be accepted and have no effect
-            raise AttributeError(
-                f"{name} is fixed when an SPAttention is built; build another, which is cheap"
-            )
+            raise AttributeError(f"{name} is fixed when an SPAttention is built; build another, which is cheap")
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
@@ -135,7 +123,7 @@ class SPAttention(torch.nn.Module):
         return f"strategy={options.strategy!r}, backend={options.backend!r}, causal={options.causal}"
 
 
-_ARGUMENT_NAMES = frozenset(("group", *SPAttention.__init__.__kwdefaults__))
+_ARGUMENT_NAMES = frozenset(("group", *(SPAttention.__init__.__kwdefaults__ or ())))
 
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

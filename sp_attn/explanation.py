@@ -17,9 +17,7 @@ class Explanation:
     backward_backend: str | None
     bytes_sent: int  # of q, k, v and output, to other ranks, in the forward
     bytes_received: int
-    predicted_seconds: (
-        float  # the cost model's figure for the busiest rank, with the backward if there is one
-    )
+    predicted_seconds: float  # the cost model's figure for the busiest rank, with the backward if there is one
     _text: str
 
     def __str__(self) -> str:

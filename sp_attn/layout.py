@@ -55,9 +55,7 @@ class Layout:
         return cls(sum(checked), "from_lengths", checked, GroupRef(group))
 
     @classmethod
-    def from_ranges(
-        cls, ranges_per_rank: Iterable[Iterable[Sequence[int]]], group: GroupLike = None
-    ) -> "Layout":
+    def from_ranges(cls, ranges_per_rank: Iterable[Iterable[Sequence[int]]], group: GroupLike = None) -> "Layout":
         """For each rank, increasing half-open (start, stop) ranges. Together they cover each token once."""
         checked = _checked_ranges(ranges_per_rank)
         seq_len = max((stop for ranges in checked for _, stop in ranges), default=0)
@@ -73,9 +71,7 @@ class Layout:
     def concat(cls, *segments: "Layout") -> "Layout":
         """Segments one after another. A rank holds its part of the first, then its part of the next."""
         if not segments or not all(isinstance(segment, Layout) for segment in segments):
-            raise TypeError(
-                f"Layout.concat takes one or more layouts as separate arguments; got {segments!r}"
-            )
+            raise TypeError(f"Layout.concat takes one or more layouts as separate arguments; got {segments!r}")
         first = segments[0]._group
         for segment in segments:
             if segment._group != first:
@@ -115,9 +111,7 @@ class Layout:
 def placement_in(layout: Layout, group: Group, name: str) -> Placement:
     """The placement of a layout that was passed as the argument `name` of a call on `group`."""
     if not isinstance(layout, Layout):
-        raise TypeError(
-            f"{name} must be a Layout, such as Layout.contiguous(seq_len), or None; got {type(layout)}"
-        )
+        raise TypeError(f"{name} must be a Layout, such as Layout.contiguous(seq_len), or None; got {type(layout)}")
     require_same_ranks(f"the module and its {name}", group, layout._group.resolve())
     return _place(layout._kind, layout._argument, group.size)
 
@@ -136,12 +130,13 @@ _PLACERS: dict[str, Callable[[Any, int], Placement]] = {
     "from_lengths": placement.from_lengths,
     "from_ranges": placement.from_ranges,
     "balanced": balance.balanced,
-    "concat": lambda recipes, size: placement.concat([_place(*recipe, size) for recipe in recipes]),
 }
 
 
 @lru_cache(maxsize=256)
 def _place(kind: str, argument: Any, size: int) -> Placement:
+    if kind == "concat":
+        return placement.concat([_place(segment, value, size) for segment, value in argument])
     return _PLACERS[kind](argument, size)
 
 
@@ -176,8 +171,6 @@ def _checked_ranges(ranges_per_rank: Iterable[Iterable[Sequence[int]]]) -> tuple
             raise ValueError(f"ranges_per_rank[{rank}] must be in increasing order; got {list(ranges)}")
     for (_, stop), (start, _) in pairwise([(0, 0), *sorted(run for ranges in checked for run in ranges)]):
         if start != stop:
-            fault = (
-                f"token {stop} is on no rank" if start > stop else f"token {start} is held twice (an overlap)"
-            )
+            fault = f"token {stop} is on no rank" if start > stop else f"token {start} is held twice (an overlap)"
             raise ValueError(f"ranges_per_rank must cover each token exactly once, but {fault}")
     return checked

@@ -16,9 +16,7 @@ class Link:
         if not isinstance(self.latency, Real) or not 0 <= self.latency < math.inf:
             raise ValueError(f"latency must be a number of seconds, 0 or more; got {self.latency!r}")
         if not isinstance(self.bandwidth, Real) or not 0 < self.bandwidth < math.inf:
-            raise ValueError(
-                f"bandwidth must be a positive number of bytes per second; got {self.bandwidth!r}"
-            )
+            raise ValueError(f"bandwidth must be a positive number of bytes per second; got {self.bandwidth!r}")
         object.__setattr__(self, "latency", float(self.latency))
         object.__setattr__(self, "bandwidth", float(self.bandwidth))
 

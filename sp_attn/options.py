@@ -42,17 +42,11 @@ class Options:
         normalise("window_size", _window(self.window_size))
         normalise("softcap", 0.0 if self.softcap == 0 else positive("softcap", self.softcap, "or 0 for none"))
         if self.softmax_scale is not None:
-            normalise(
-                "softmax_scale", positive("softmax_scale", self.softmax_scale, "or None for head_dim ** -0.5")
-            )
+            normalise("softmax_scale", positive("softmax_scale", self.softmax_scale, "or None for head_dim ** -0.5"))
         if not isinstance(self.links, Links):
-            raise TypeError(
-                f"links must be a Links(intra=Link(...), inter=Link(...)) or None; got {self.links!r}"
-            )
+            raise TypeError(f"links must be a Links(intra=Link(...), inter=Link(...)) or None; got {self.links!r}")
         if not isinstance(self.skip_softmax, SkipSoftmax | None):
-            raise TypeError(
-                f"skip_softmax must be a SkipSoftmax(threshold=...) or None; got {self.skip_softmax!r}"
-            )
+            raise TypeError(f"skip_softmax must be a SkipSoftmax(threshold=...) or None; got {self.skip_softmax!r}")
 
     def __hash__(self) -> int:
         return self._hash
@@ -89,7 +83,8 @@ class Options:
     def check_for(self, size: int | None) -> None:
         """Refuse what cannot work on a group of `size` ranks, whatever the tensors."""
         refuse_conflicts(self.traits(size))
-        if self.skip_softmax is not None and self.skip_softmax.needs_calibration:
+        may_have_ring = self.strategy == "hybrid" and size is None  # if it has, that is the error to give
+        if self.skip_softmax is not None and self.skip_softmax.needs_calibration and not may_have_ring:
             raise ValueError(
                 "skip_softmax has a target_sparsity but no skip-softmax calibration to turn it into a threshold. "
                 "Pass calibration=SkipCalibration.load(folder).for_layer(name), or set a threshold."
@@ -121,9 +116,7 @@ def _check_name(argument: str, value: Any, names: tuple[str, ...]) -> None:
 def _degree(strategy: str, degree: Any) -> int | None:
     if strategy == "hybrid":
         if degree is None:
-            raise ValueError(
-                "strategy='hybrid' needs ulysses_degree, a divisor of the group's size; 'auto' picks one"
-            )
+            raise ValueError("strategy='hybrid' needs ulysses_degree, a divisor of the group's size; 'auto' picks one")
         return integer("ulysses_degree", degree, 1)
     if degree is not None:
         raise ValueError(f"ulysses_degree belongs to strategy='hybrid'; drop it to use strategy={strategy!r}")
@@ -133,7 +126,5 @@ def _degree(strategy: str, degree: Any) -> int | None:
 def _window(window_size: Any) -> tuple[int, int]:
     sides = integers("window_size", window_size)
     if len(sides) != 2 or min(sides) < -1:
-        raise ValueError(
-            f"window_size must be (left, right), each 0 or more, or -1 for no limit; got {window_size!r}"
-        )
+        raise ValueError(f"window_size must be (left, right), each 0 or more, or -1 for no limit; got {window_size!r}")
     return sides[0], sides[1]

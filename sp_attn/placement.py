@@ -95,6 +95,4 @@ def concat(segments: Sequence[Placement]) -> Placement:
 
 def _check_one_per_rank(name: str, entries: Sequence[object], size: int) -> None:
     if len(entries) != size:
-        raise ValueError(
-            f"{name} has {len(entries)} entries, but the group has {size} rank(s): give one per rank"
-        )
+        raise ValueError(f"{name} has {len(entries)} entries, but the group has {size} rank(s): give one per rank")

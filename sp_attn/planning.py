@@ -26,9 +26,7 @@ def prepare(request: Request, rank: int) -> Prepared:
     problem = _problem(request)
     size = problem.queries.size
     chosen = compare(request, problem, _choices(request, size))[0]
-    factor = (
-        options.skip_softmax.factor(problem.keys.length) if options.skip_softmax and form.skipping else None
-    )
+    factor = options.skip_softmax.factor(problem.keys.length) if options.skip_softmax and form.skipping else None
     params = KernelParams(
         *(form.device, form.dtype, request.batch, form.heads, form.kv_heads, form.head_dim, form.value_dim),
         scale=options.softmax_scale or form.head_dim**-0.5,

@@ -139,8 +139,7 @@ def agreed_fields(request: Request, call: Arguments) -> dict[str, str]:
     requiring = [name for name, x in tensors.items() if form.gradients and x is not None and x.requires_grad]
     return {
         **form.options.printed,
-        "backend in use": forward.backend.name
-        + (f" (backward: {backward.backend.name})" if backward else ""),
+        "backend in use": forward.backend.name + (f" (backward: {backward.backend.name})" if backward else ""),
         "device": form.device.type,
         "dtype": str(form.dtype),
         "batch size (q.shape[0])": str(request.batch),
@@ -163,11 +162,7 @@ def agreed_fields(request: Request, call: Arguments) -> dict[str, str]:
 
 def _printed(value: Any) -> str:
     text = repr(value)
-    return (
-        text
-        if len(text) <= 120
-        else f"{text[:100]} ... (digest {hashlib.sha1(text.encode()).hexdigest()[:16]})"
-    )
+    return text if len(text) <= 120 else f"{text[:100]} ... (digest {hashlib.sha1(text.encode()).hexdigest()[:16]})"
 
 
 def _plain(value: Any) -> Any:
@@ -237,13 +232,9 @@ def _check_tokens(name: str, rows: int, layout_name: str, placement: Placement, 
 
 def _mask_heads(key_mask: Tensor, q: Tensor, k: Tensor) -> int:
     if not isinstance(key_mask, Tensor):
-        raise TypeError(
-            f"key_mask must be a bool tensor [batch, keys] or [batch, heads, keys]; got {type(key_mask)}"
-        )
+        raise TypeError(f"key_mask must be a bool tensor [batch, keys] or [batch, heads, keys]; got {type(key_mask)}")
     if key_mask.dtype != torch.bool:
-        raise ValueError(
-            f"key_mask must have dtype bool, True where a key is attended to; got {key_mask.dtype}"
-        )
+        raise ValueError(f"key_mask must have dtype bool, True where a key is attended to; got {key_mask.dtype}")
     if key_mask.device != q.device:
         raise ValueError(f"key_mask is on {key_mask.device}; move it to q's device, {q.device}")
     batch, keys, heads = k.shape[0], k.shape[1], q.shape[2]
@@ -267,13 +258,9 @@ def _check_sinks(sinks: Tensor, q: Tensor) -> None:
 
 def _refuse_unused(options: Options, call: Arguments) -> None:
     if call.gate is not None:
-        raise UnsupportedError(
-            "gate belongs to video sparse attention (sparse=...); drop it for dense attention"
-        )
+        raise UnsupportedError("gate belongs to video sparse attention (sparse=...); drop it for dense attention")
     if call.cache is not None:
-        raise UnsupportedError(
-            "cache is not available in this release; pass all keys and values, with kv_layout"
-        )
+        raise UnsupportedError("cache is not available in this release; pass all keys and values, with kv_layout")
     if call.timestep is not None and options.skip_softmax is None:
         raise ValueError("timestep only drives the gate of skip_softmax; drop it, or pass skip_softmax=...")
 

@@ -103,9 +103,7 @@ BACKENDS = (
     Backend(
         name="fa3",
         label="fa3-fwd",
-        capabilities=replace(
-            _FULL_BUILD, dtypes=(torch.bfloat16,), features=Feature.SOFTCAP | Feature.KEY_MASK
-        ),
+        capabilities=replace(_FULL_BUILD, dtypes=(torch.bfloat16,), features=Feature.SOFTCAP | Feature.KEY_MASK),
         kernel=partial(Fa3Kernel, "fa3_fwd_interface"),
         probe=partial(_probe, "fa3_fwd_interface", "fa3_fwd_config"),
         install="pip install fa3-fwd",

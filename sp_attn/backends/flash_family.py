@@ -45,9 +45,7 @@ class FlashKernel(Kernel):
         self._segments_by_batch: dict[int, Segments] = {}
 
     @abstractmethod
-    def _forward(
-        self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None
-    ) -> tuple[Tensor, Tensor]: ...
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None) -> tuple[Tensor, Tensor]: ...
 
     def _backward(
         self,
@@ -78,9 +76,7 @@ class FlashKernel(Kernel):
         packing = _Packing(q, k, key_mask)
         segments = packing.select(self._segments(packing.sequences))
         dout, q, out = map(packing.rows, (dout, q, out))
-        dq, dk, dv = self._backward(
-            dout, q, packing.keys(k), packing.keys(v), out, packing.lse(lse), segments
-        )
+        dq, dk, dv = self._backward(dout, q, packing.keys(k), packing.keys(v), out, packing.lse(lse), segments)
         return packing.restore_rows(dq), packing.restore_keys(dk), packing.restore_keys(dv)
 
     def _segments(self, sequences: int) -> Segments:

@@ -134,7 +134,7 @@ def _auto_order(needs: Needs) -> tuple[str, ...]:
 
 
 def _first_able(names: tuple[str, ...], needs: Needs) -> tuple[Choice | None, list[str]]:
-    refused = []
+    refused: list[str] = []
     for name in names:
         builds = [backend for backend in ALL_BACKENDS if backend.name == name]
         for backend in [build for build in builds if needs.device in build.capabilities.devices] or builds:

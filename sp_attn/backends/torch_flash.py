@@ -46,9 +46,7 @@ class CpuKernel(ChunkedKernel):
         if band not in (FULL, CAUSAL):
             return super().forward(q, k, v, key_mask)
         visible = None if key_mask is None else key_mask.unsqueeze(2)
-        return self._forward_chunk(
-            q, hide_masked(k, key_mask), hide_masked(v, key_mask), visible, band == CAUSAL
-        )
+        return self._forward_chunk(q, hide_masked(k, key_mask), hide_masked(v, key_mask), visible, band == CAUSAL)
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None

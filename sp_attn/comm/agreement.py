@@ -40,11 +40,12 @@ class _Channel:
 
     def __init__(self, group: Group) -> None:
         assert group.handle is not None
-        store = group.handle.get_group_store().clone()  # a connection of our own, as we block on it
+        store: Any = group.handle.get_group_store()  # PyTorch's type stubs lack `clone` and `append`
+        store = store.clone()  # a connection of our own, as we block on it
         # The store outlives restarts and destroyed groups, whose keys must not be taken for ours.
         prefix = f"sp_attn/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         generation = store.add(f"{prefix}/generation/{group.rank}", 1)
-        self.store = dist.PrefixStore(f"{prefix}/{generation}", store)
+        self.store: Any = dist.PrefixStore(f"{prefix}/{generation}", store)
         self.calls = 0
         self.final: Verdict | None = None
 
@@ -65,9 +66,7 @@ class _Channel:
             except RuntimeError:  # stores differ in the subclass; a lost connection fails again below
                 records = self._records()
                 complete = len(records) == group.size
-                verdict = self._publish(
-                    _judge(records, group) if complete else _absence(records, group, patience)
-                )
+                verdict = self._publish(_judge(records, group) if complete else _absence(records, group, patience))
             else:
                 verdict = json.loads(store.get(f"{call}/verdict"))
         if verdict.get("final"):
@@ -100,17 +99,10 @@ def _judge(records: list[Record], group: Group) -> Verdict:
         return {"shared": [record["shared"] for record in records]}
     lines = []
     for field in dict.fromkeys(field for record in records for field in record["fields"]):
-        holders = _ranks_by_value(
-            {record["rank"]: record["fields"].get(field, "not checked") for record in records}
-        )
+        holders = _ranks_by_value({record["rank"]: record["fields"].get(field, "not checked") for record in records})
         if len(holders) > 1:
-            lines.append(
-                f"\n  {field}: " + "; ".join(f"{value} on {_named(ranks, group)}" for value, ranks in holders)
-            )
-    return {
-        "problem": "the ranks disagree about this attention call; pass the same on all of them."
-        + "".join(lines)
-    }
+            lines.append(f"\n  {field}: " + "; ".join(f"{value} on {_named(ranks, group)}" for value, ranks in holders))
+    return {"problem": "the ranks disagree about this attention call; pass the same on all of them." + "".join(lines)}
 
 
 def _absence(records: list[Record], group: Group, patience: timedelta) -> Verdict:

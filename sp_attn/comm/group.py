@@ -26,7 +26,7 @@ class Group(NamedTuple):
             options = getattr(self.handle._get_backend(device), "options", None)
             if options is not None:
                 return options._timeout
-        return self.handle.get_group_store().timeout
+        return dist.constants.default_pg_timeout
 
 
 _ALONE = Group(None, 0, 1)
@@ -42,9 +42,7 @@ class GroupRef:
         group = self.group
         if isinstance(group, DeviceMesh):
             if group.ndim != 1:
-                raise ValueError(
-                    f"group is a {group.ndim}-D DeviceMesh; pass one dimension, as in mesh['sp']"
-                )
+                raise ValueError(f"group is a {group.ndim}-D DeviceMesh; pass one dimension, as in mesh['sp']")
         elif not (group is None or isinstance(group, dist.ProcessGroup) or _is_non_member(group)):
             raise TypeError(f"group must be a ProcessGroup, a 1-D DeviceMesh or None; got {group!r}")
 
@@ -92,9 +90,7 @@ def _alone() -> Group:
 class Transfer:
     """An all-to-all of flat buffers, in flight on the group's own stream. It is the only collective we use."""
 
-    def __init__(
-        self, group: Group | None, message: Tensor, send_sizes: list[int], receive_sizes: list[int]
-    ) -> None:
+    def __init__(self, group: Group | None, message: Tensor, send_sizes: list[int], receive_sizes: list[int]) -> None:
         """With no group, nothing leaves this rank and the message is its own reply."""
         self._work = None
         self._buffers = [message]  # both must live until the transfer ends

@@ -31,9 +31,7 @@ def gather(x: Tensor, placement: Placement, group: Group, dim: int) -> Tensor:
     if placement.replicated:
         arrived = torch.cat([arrived, take(rows, local.rows_of(placement.replicated), 0)])
     pieces = arrived.movedim(0, dim).split(sizes or [0], dim)
-    return torch.cat(
-        [pieces[i] for i in sorted(range(len(runs)), key=runs.__getitem__)] or pieces, dim
-    ).contiguous()
+    return torch.cat([pieces[i] for i in sorted(range(len(runs)), key=runs.__getitem__)] or pieces, dim).contiguous()
 
 
 class _AllGather(torch.autograd.Function):

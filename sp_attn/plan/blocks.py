@@ -65,9 +65,7 @@ def _join(upper: Block, lower: Block, windows: bool) -> Block | None:
     if upper.q_stop != lower.q_start or (upper.k_start != lower.k_start and not windows):
         return None
     seam = upper.q_stop
-    joined = _block(
-        upper.q_start, lower.q_stop, upper.visible(upper.q_start), lower.visible(lower.q_stop - 1)
-    )
+    joined = _block(upper.q_start, lower.q_stop, upper.visible(upper.q_start), lower.visible(lower.q_stop - 1))
     # FA2 mistakes a window for none when a side exceeds the keys, as it may with more rows than keys.
     legal = joined.band in (FULL, CAUSAL) or (windows and joined.rows <= joined.keys)
     checks = ((upper, upper.q_start), (upper, seam - 1), (lower, seam))

@@ -93,9 +93,7 @@ class _Builder:
             if order
         ]
         mine = orders[self.member] or _Order(self.problem.queries, (), (NOTHING, NOTHING, NOTHING))
-        receives = [
-            (peer, self._rows(mine.positions, offered(mine, peer, me), mine.positions)) for peer in team
-        ]
+        receives = [(peer, self._rows(mine.positions, offered(mine, peer, me), mine.positions)) for peer in team]
         collective = len(team) > 1 and any(order.placement.is_sharded for order in orders if order)
         return _route(sends, receives, mine.positions, mine.heads, collective)
 
@@ -131,12 +129,9 @@ class _Builder:
         at_once = self.schedule.strategy == "gather" and teams.shifts
         for shifts in [teams.shifts] if at_once else [[shift] for shift in teams.shifts]:
             sends = [
-                Piece(peer, self._rows(keys, keys, wanted(team, self.team)), heads)
-                for team, peer in partners(shifts)
+                Piece(peer, self._rows(keys, keys, wanted(team, self.team)), heads) for team, peer in partners(shifts)
             ]
-            arriving = [
-                (peer, wanted(self.team, team)) for team, peer in partners(-shift for shift in shifts)
-            ]
+            arriving = [(peer, wanted(self.team, team)) for team, peer in partners(-shift for shift in shifts)]
             parcel = Buffer(union(run for _, ranges in arriving for run in ranges))
             receives = [(peer, parcel.rows_of(ranges)) for peer, ranges in arriving]
             route = _route(sends, receives, parcel.positions, heads, collective=True)

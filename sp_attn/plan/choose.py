@@ -34,9 +34,7 @@ def rank_schedules(
         too_large = strategy == "gather" and len(choices) > 1 and estimate.kv_bytes > _GATHER_LIMIT
         objection = f"would hold {estimate.kv_bytes / 2**30:.1f} GiB of K/V at once" if too_large else None
         candidates.append(Candidate(schedule, estimate, objection))
-    return sorted(
-        candidates, key=lambda candidate: (candidate.objection is not None, candidate.estimate.seconds)
-    )
+    return sorted(candidates, key=lambda candidate: (candidate.objection is not None, candidate.estimate.seconds))
 
 
 def _schedules(problem: Problem, strategy: str, degree: int, split_queries: bool) -> list[Schedule]:

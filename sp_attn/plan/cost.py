@@ -77,9 +77,7 @@ class CostModel:
             more_seconds, more_compute = self._pass(schedule, shares[::-1], backward=True)
             seconds, compute = seconds + more_seconds, compute + more_compute
         held = self.remote_keys if schedule.strategy == "gather" else min(self.remote_keys, 2 * self.keys)
-        return Estimate(
-            seconds, compute, held * self.kv_bytes * max(span(share.kv_heads) for share in shares)
-        )
+        return Estimate(seconds, compute, held * self.kv_bytes * max(span(share.kv_heads) for share in shares))
 
     def _pass(self, schedule: Schedule, shares: list[Share], backward: bool) -> tuple[float, float]:
         """Play the pipeline: the link carries wave i+1 in, and wave i-1 out, while wave i computes."""
@@ -88,10 +86,7 @@ class CostModel:
         for share in shares:
             heads, kv_heads = span(share.heads), span(share.kv_heads)
             part = span(share.part) / self.degree if share.part else 1.0
-            inputs = (
-                self.rows * part * heads * self.q_bytes
-                + share.brings_kv * self.keys * kv_heads * self.kv_bytes
-            )
+            inputs = self.rows * part * heads * self.q_bytes + share.brings_kv * self.keys * kv_heads * self.kv_bytes
             output = self.rows * part * heads * self.out_bytes
             if self.degree == 1:
                 inputs = output = 0.0
@@ -105,17 +100,13 @@ class CostModel:
             outgoing = self._team_seconds(output)
             compute += attend
             copies += 2 * (inputs + output) / hardware.memory_bandwidth
-            launches += (
-                1 + 3 * stages + (self.degree > 1) * (3 + (share.part is not None and share.brings_kv))
-            )
+            launches += 1 + 3 * stages + (self.degree > 1) * (3 + (share.part is not None and share.brings_kv))
         return max(max(link, device) + outgoing + copies, launches * hardware.launch), compute
 
     def _attend_seconds(self, heads: int, part: float) -> float:
         sizes, hardware = self.sizes, self.sizes.hardware
-        seconds = (
-            2 * (sizes.head_dim + sizes.value_dim) * self.work * part * heads * sizes.batch / hardware.flops
-        )
-        rounds = max(math.ceil(self.rows * part / _TILE_ROWS), 1) * heads * sizes.batch / hardware.processors
+        seconds = 2 * (sizes.head_dim + sizes.value_dim) * self.work * part * heads * sizes.batch / hardware.flops
+        rounds = max(math.ceil(self.rows * part / _TILE_ROWS) * heads * sizes.batch, 1) / hardware.processors
         # Equal tiles leave the last round part empty; unequal ones are packed, longest first.
         return seconds * (math.ceil(rounds) if self.problem.mask.is_full else max(rounds + 0.1, 1)) / rounds
 

@@ -40,11 +40,7 @@ def _shares(units: Range, degree: int, group: int, heads_per_wave: int) -> list[
         head, offset = divmod(start, degree)
         whole = 0 if offset else min((stop - start) // degree, heads_per_wave)
         if whole:  # whole K/V groups, or else heads of a single one
-            taken = (
-                whole - whole % group
-                if head % group == 0 and whole >= group
-                else min(whole, group - head % group)
-            )
+            taken = whole - whole % group if head % group == 0 and whole >= group else min(whole, group - head % group)
             shares.append(Share((head, head + taken), (head // group, (head + taken - 1) // group + 1)))
             start += taken * degree
         else:

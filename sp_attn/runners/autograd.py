@@ -67,9 +67,7 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if dlse is not None:
-            raise UnsupportedError(
-                "cannot backpropagate through the LSE of return_lse=True; use lse.detach()"
-            )
+            raise UnsupportedError("cannot backpropagate through the LSE of return_lse=True; use lse.detach()")
         key_mask, sinks, *saved = ctx.saved_tensors
         width = len(Attended._fields)
         kept = [Attended(*saved[start : start + width]) for start in range(0, len(saved), width)]

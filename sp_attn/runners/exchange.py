@@ -57,9 +57,7 @@ class _End:
 
     @cached_property
     def _packer(self) -> Packer:
-        return make_packer(
-            [box for boxes in self._boxes for box in boxes], self.dims, self.batch, self.device
-        )
+        return make_packer([box for boxes in self._boxes for box in boxes], self.dims, self.batch, self.device)
 
     @cached_property
     def _layers(self) -> list[Packer]:
@@ -79,9 +77,7 @@ def _cells(piece: Piece) -> list[tuple[int, Range]]:
 
 
 class Exchange:
-    def __init__(
-        self, route: Route, dims: Sequence[int], batch: int, size: int, device: torch.device
-    ) -> None:
+    def __init__(self, route: Route, dims: Sequence[int], batch: int, size: int, device: torch.device) -> None:
         self.route, self.dims, self.batch = route, dims, batch
         self.local = _End(route.sends, dims, batch, size, device)
         self.parcel = _End(route.receives, dims, batch, size, device)
@@ -92,17 +88,14 @@ class Exchange:
 
     def send(self, group: Group, message: Tensor) -> Transfer:
         """Start on a message from `local.pack`."""
-        return Transfer(
-            group if self.route.collective else None, message, self.local.sizes, self.parcel.sizes
-        )
+        return Transfer(group if self.route.collective else None, message, self.local.sizes, self.parcel.sizes)
 
     def receive(self, transfer: Transfer) -> list[Tensor]:
         message = transfer.wait()
         if self._in_order:
             return box_views(message, self._whole_parcel, self.dims, self.batch)
         shapes = [
-            (self.batch, self.route.rows, heads, dim)
-            for heads, dim in zip(self.route.heads, self.dims, strict=True)
+            (self.batch, self.route.rows, heads, dim) for heads, dim in zip(self.route.heads, self.dims, strict=True)
         ]
         if self.parcel.overlaps:
             tensors = [message.new_zeros(shape, dtype=accumulation_dtype(message.dtype)) for shape in shapes]
@@ -116,9 +109,7 @@ class Exchange:
             message = by_token.view(-1)
         else:
             message = self.parcel.pack(tensors)
-        return Transfer(
-            group if self.route.collective else None, message, self.parcel.sizes, self.local.sizes
-        )
+        return Transfer(group if self.route.collective else None, message, self.parcel.sizes, self.local.sizes)
 
     def receive_back(self, transfer: Transfer, tensors: Sequence[Tensor], add: Sequence[bool]) -> None:
         self.local.unpack(transfer.wait(), tensors, add)

@@ -29,18 +29,12 @@ class Sum:
         """The running total, for adding to in place."""
         dtype = accumulation_dtype(self._like.dtype)
         self._total = (
-            self._like.new_zeros(self._like.shape, dtype=dtype)
-            if self._total is None
-            else self._total.to(dtype)
+            self._like.new_zeros(self._like.shape, dtype=dtype) if self._total is None else self._total.to(dtype)
         )
         return self._total
 
     def result(self) -> Tensor:
-        return (
-            self._like.new_zeros(self._like.shape)
-            if self._total is None
-            else self._total.to(self._like.dtype)
-        )
+        return self._like.new_zeros(self._like.shape) if self._total is None else self._total.to(self._like.dtype)
 
 
 class SoftmaxSum:

@@ -73,18 +73,14 @@ def forward(
         earlier, leaving = leaving, [_Return(wave.output, transfer, (out,))]
         if with_lse and (exchange := program.lse_outputs[index]):
             lse = wave_lse.new_empty(batch, heads, rows) if lse is None else lse
-            leaving.append(
-                _Return(exchange, exchange.send_back(group, (_as_rows(wave_lse),)), (_as_rows(lse),))
-            )
+            leaving.append(_Return(exchange, exchange.send_back(group, (_as_rows(wave_lse),)), (_as_rows(lse),)))
         _land(earlier)
     _land(leaving)
     assert out is not None
     return out, lse
 
 
-def _receive_inputs(
-    wave: BoundWave, transfers: list[Transfer], kv: list[Tensor]
-) -> tuple[Tensor, list[Tensor]]:
+def _receive_inputs(wave: BoundWave, transfers: list[Transfer], kv: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """K/V come in the first parcel or stay from the wave before; q comes in whichever parcel has its heads."""
     parcels = [exchange.receive(transfer) for exchange, transfer in zip(wave.inputs, transfers, strict=True)]
     q = parcels[0][0] if parcels[0][0].shape[2] else parcels[-1][0]
@@ -131,9 +127,7 @@ def backward(
         dq = attend(index, wave.output.receive(transfer)[0], dk, dv)
         parts = (dq, dq, dq) if wave.reuses_kv else (dq, dk.result(), dv.result())  # unrouted ones go unread
         earlier = leaving
-        leaving = [
-            _Return(exchange, exchange.send_back(group, parts), gradients, add) for exchange in wave.inputs
-        ]
+        leaving = [_Return(exchange, exchange.send_back(group, parts), gradients, add) for exchange in wave.inputs]
         _land(earlier)
     _land(leaving)
     return gradients[0], gradients[1].to(dout.dtype), gradients[2].to(dout.dtype), dsinks

@@ -1,0 +1,129 @@
+"""Ranks that disagree, fail or stay away get an error on every rank, and no data moves."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sp_attn import Layout, RankMismatchError, SkipSoftmax, SPAttention
+from tests.distributed.harness import (
+    DTYPE,
+    RANK,
+    SIZE,
+    assert_values,
+    counted_bytes,
+    counting_inputs,
+    needs_ranks,
+    several_ranks,
+)
+
+pytestmark = several_ranks
+ODD_ONE = RANK == SIZE - 1
+LENGTH = 2 * SIZE
+
+
+def call(device, options=None, heads=(4, 4), batch=1, layout=Layout.contiguous, change=lambda x: x, **arguments):
+    inputs = map(change, counting_inputs(2, device, heads, batch))
+    arguments = {name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()}
+    return SPAttention(**options or {})(*inputs, layout and layout(LENGTH), **arguments)
+
+
+# The field that the error must name, the odd rank's value as it must show it, and how that rank's call differs.
+DIFFERENCES = [
+    ("batch size", "2", {"batch": 2}),
+    ("heads", "8", {"heads": (8, 4)}),
+    ("kv_heads", "2", {"heads": (4, 2)}),
+    ("head_dim", "8", {"change": lambda x: x[..., :8]}),
+    ("dtype", "torch.float16", {"change": lambda x: x.half()}),
+    ("layout", rf"{LENGTH} tokens, the first rank holding \[0, 1\).*", {"layout": Layout.zigzag}),
+    ("layout", "None", {"layout": None}),
+    ("kv_layout", ".* tokens.*", {"kv_layout": "zigzag"}),
+    ("causal", "True", {"options": {"causal": True}}),
+    ("strategy", "'ring'", {"options": {"strategy": "ring"}}),
+    ("backend", "'reference'", {"options": {"backend": "reference"}}),
+    ("window_size", r"\(1, 1\)", {"options": {"window_size": (1, 1)}}),
+    ("softmax_scale", "0.5", {"options": {"softmax_scale": 0.5}}),
+    ("softcap", "5.0", {"options": {"softcap": 5}}),
+    ("skip_softmax", "SkipSoftmax.*", {"options": {"skip_softmax": SkipSoftmax(0.1), "backend": "reference"}}),
+    ("requires_grad", "q, k, v", {"change": lambda x: x.requires_grad_()}),
+    ("key_mask", "a mask.*", {"key_mask": torch.ones(1, 2, dtype=torch.bool)}),
+    ("cu_seqlens", rf"\(0, 1, {LENGTH}\)", {"cu_seqlens": [0, 1, LENGTH]}),
+    ("sinks", "given", {"sinks": torch.zeros(4)}),
+    ("return_lse", "True", {"return_lse": True}),
+    ("tag", "7", {"tag": 7}),
+]
+
+
+@pytest.mark.parametrize(("field", "value", "difference"), DIFFERENCES, ids=[row[0] for row in DIFFERENCES])
+def test_a_difference_is_named_on_every_rank(device, field, value, difference):
+    if "kv_layout" in difference:
+        difference = {"kv_layout": Layout.zigzag(LENGTH)}
+    with counted_bytes() as moved, pytest.raises(RankMismatchError) as raised:
+        call(device, **difference if ODD_ONE else {})
+    out = call(device)
+    raised.match(rf"\n  {field}.*: .* on ranks? 0.*; {value} on rank {SIZE - 1}")
+    assert moved["calls"] == 0
+    assert_values(out, 0.5)
+
+
+@pytest.mark.parametrize("layout", [Layout.contiguous, None])
+def test_a_rank_with_invalid_input_raises_its_own_error_and_the_others_quote_it(device, layout):
+    with pytest.raises(ValueError if ODD_ONE else RankMismatchError) as raised:
+        call(device, layout=layout, heads=(4, 3) if ODD_ONE else (4, 4))
+    out = call(device, layout=layout)
+    raised.match("q's 4 heads must be a multiple of the 3" if ODD_ONE else f"rank {SIZE - 1} raised ValueError: q's 4")
+    assert_values(out, 0.5)
+
+
+def test_a_tag_is_checked_by_value_even_without_check(device):
+    call(device, {"check": False}, tag={"step": torch.tensor(3, device=device), "names": {"a", "b", "c"}})
+    with pytest.raises(RankMismatchError, match="tag"):
+        call(device, {"check": False}, tag=RANK)
+
+
+@needs_ranks(2)
+def test_the_thousandth_call_is_checked_and_the_store_does_not_grow(device):
+    attention, layout = SPAttention(strategy="ring"), Layout.contiguous(LENGTH)
+    q, k, v = counting_inputs(2, device)
+
+    def key_count():
+        dist.barrier()
+        count = dist.group.WORLD.get_group_store().num_keys()
+        dist.barrier()
+        return count
+
+    def step(number):  # each rank's tokens are one document, so the check is all that they exchange
+        return attention(q, k, v, layout, cu_seqlens=[0, 2, 4], tag=number)
+
+    step(0)
+    keys_before = key_count()
+    for number in range(1, 1000):
+        step(number)
+    with pytest.raises(RankMismatchError, match="tag: 1000 on rank 0; 1001 on rank 1"):
+        step(1000 + RANK)
+    assert key_count() == keys_before
+
+
+def test_a_rank_that_stays_away_is_named_and_learns_of_it_later(device):
+    group = dist.new_group(timeout=timedelta(seconds=120))
+    attention = SPAttention(group, timeout=3 if SIZE < 6 else 6)
+    q = torch.zeros(1, 2, 1, 8, dtype=DTYPE, device=device)
+    errors = []
+    for absent in (ODD_ONE, False, False):
+        if not absent:
+            with pytest.raises(RankMismatchError) as raised:
+                attention(q, q, q)
+            errors.append(raised)
+        dist.barrier()
+    for raised in errors:
+        raised.match(f"^rank {SIZE - 1} did not arrive")
+
+
+@needs_ranks(2)
+def test_the_timeout_defaults_to_the_groups(device):
+    group = dist.new_group(timeout=timedelta(seconds=5))
+    if RANK == 0:
+        with pytest.raises(RankMismatchError, match=r"rank 1 did not arrive .* 5 s"):
+            SPAttention(group)(*counting_inputs(2, device))
+    dist.barrier()
