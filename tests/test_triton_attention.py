@@ -93,7 +93,7 @@ def baseline(q, k, v, dout, mask, scale, softcap, dtype):
 
 
 def assert_accurate(results, lse, inputs, mask, params):
-    """At most twice SDPA's error, plus a rounding of the largest value and fp32's noise where terms cancel."""
+    """At most twice SDPA's error, plus a rounding of the largest value and fp32's noise about zero."""
     exact, exact_lse = baseline(*inputs, mask, params.scale, params.softcap, torch.float64)
     # SDPA has no softcap, so its error is taken without one.
     uncapped = baseline(*inputs, mask, params.scale, 0.0, torch.float64)[0] if params.softcap else exact
@@ -127,10 +127,13 @@ CASES = {
     "gaps": Case(GAPS, heads=(2, 1)),
     "gaps in fp32": Case(GAPS, dtype=torch.float32, dims=(128, 128)),
     "softcap": Case(softcap=2.0, dims=(128, 128)),
+    "large softcap": Case(softcap=1e5, dtype=torch.float16),
     "large softcap in fp32": Case(softcap=1e4, dtype=torch.float32),
     "small softcap in fp32": Case(softcap=1.5, dtype=torch.float32),
     "negative scale": Case(scale=-2.0),
     "negative scale, softcap": Case(scale=-0.2, softcap=5.0),
+    "sharp softmax": Case(documents(400), scale=1.0),
+    "negative scale in fp32": Case(scale=-0.3, dtype=torch.float32),
     "zero scale": Case(scale=0.0),
     "dims 192 and 128": Case(dims=(192, 128)),
     "dims 32 and 96": Case(dims=(32, 96)),
@@ -143,8 +146,7 @@ CASES = {
 }
 if ON_GPU:  # long enough to fill every pipeline
     CASES |= {
-        f"long, dim {dim}": Case(documents(2500, 77, 1400), heads=(4, 2), dims=(dim, dim))
-        for dim in (64, 128, 256)
+        f"long, dim {dim}": Case(documents(2500, 77, 1400), heads=(4, 2), dims=(dim, dim)) for dim in (64, 128, 256)
     }
     CASES["long, key mask"] = Case(documents(3001), heads=(4, 2), dims=(128, 128), mask_heads=4)
     CASES["long, fp32"] = Case((Block(0, 300, 0, 8000),), dtype=torch.float32)
@@ -171,6 +173,20 @@ def test_matches_float64(case):
     unseen = ~mask.any(2).unflatten(1, (kv_heads, -1)).any(2).mT
     assert not any(x.any() for x in (out[blind], dq[blind], dk[unseen], dv[unseen]))
     assert lse.mT[blind].isneginf().all()
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize("logit", [25, 300], ids=["within the exponent's range", "beyond it"])
+def test_one_late_key_outweighs_all_others(logit, dtype):
+    case = Case((Block(0, 70, 0, 320),), dtype=dtype)
+    q, k, v, _ = case.inputs()
+    q[..., 0] = 1 + torch.rand(1, 70, 1) / 2
+    k[:, 200] = 0
+    k[:, 200, :, 0] = logit * 8
+    out, lse = case.kernel().forward(q, k, v, None)
+    # The other keys' share is below 1e-7, which leaves 16-bit values as they are.
+    torch.testing.assert_close(out, v[:, 200:201].expand_as(out), atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(lse, q[..., 0].mT.float() * logit, atol=0, rtol=1e-6)
 
 
 def test_nan_that_one_head_sees_does_not_reach_its_group():

@@ -97,9 +97,7 @@ _COMPILED = Capabilities(
 _INTERPRETED = replace(_COMPILED, devices=("cpu",), dtypes=(torch.float16, torch.float32), archs=None)
 
 BACKENDS: tuple[Backend, ...] = (
-    Backend(
-        "triton", "Triton", _COMPILED, TritonKernel, _probe_compiler, install="pip install 'triton>=3.6'"
-    ),
+    Backend("triton", "Triton", _COMPILED, TritonKernel, _probe_compiler, install="pip install 'triton>=3.6'"),
     Backend(
         "triton",
         "Triton interpreter",

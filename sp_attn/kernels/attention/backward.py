@@ -7,7 +7,7 @@ delta = out . dout. They are laid out [batch, heads, LSE and delta, padded rows]
 import triton
 import triton.language as tl
 
-from sp_attn.kernels.attention.operands import load_key_mask, load_tile, padded, store_tile
+from sp_attn.kernels.attention.operands import load_key_mask, load_owned, load_tile, padded, store_tile
 from sp_attn.kernels.attention.scores import LOG2_E, tanh
 from sp_attn.kernels.attention.walk import meets_any, open_walk, visible, walked_start
 
@@ -28,7 +28,7 @@ def _score_gradients(
     """A tile's softmax weights, and the gradient of its scaled dots. Either mask may be None."""
     gain, squeeze = factors
     if V.softcap:
-        dots = tanh(dots * squeeze)
+        dots = tanh(dots * squeeze, V.exact_tanh)
     weights = tl.exp2(dots * gain - lse)
     if in_band is not None:
         weights = tl.where(in_band, weights, 0.0)
@@ -71,8 +71,8 @@ def dq_kernel(
     batch, head, row_start, counts, walk = open_walk(tiles, rows, heads, V)
     kv_head = head // group
     owned = (batch, head, row_start, rows)
-    q_tile = load_tile(q, owned, None, V.owned, V.head_dim)
-    dout_tile = load_tile(dout, owned, None, V.owned, V.value_dim)
+    q_tile = load_owned(q, owned, V.head_dim, 0, V)
+    dout_tile = load_owned(dout, owned, V.value_dim, 1, V)
     out_tile = load_tile(out, owned, None, V.owned, V.value_dim)
 
     # An LSE of +inf gives gap rows and padding zero weight, even in tiles that are not masked.
@@ -102,7 +102,7 @@ def dq_kernel(
                 delta[:, None],
                 (gain, squeeze),
                 visible(walk, start, V) if PARTIAL else None,
-                None if key_mask is None else keep[None, :],
+                None if keep is None else keep[None, :],
                 V,
             )
             acc = tl.dot(ddots.to(k_tile.dtype), k_tile, acc, input_precision="ieee")
@@ -134,8 +134,8 @@ def dkdv_kernel(
 ) -> None:
     batch, kv_head, key_start, counts, walk = open_walk(tiles, keys, heads // group, V)
     owned = (batch, kv_head, key_start, keys)
-    k_tile = load_tile(k, owned, None, V.owned, V.head_dim)
-    v_tile = load_tile(v, owned, None, V.owned, V.value_dim)
+    k_tile = load_owned(k, owned, V.head_dim, 0, V)
+    v_tile = load_owned(v, owned, V.value_dim, 1, V)
 
     dk_acc = tl.full([V.owned, padded(V.head_dim)], 0.0, tl.float32)
     dv_acc = tl.full([V.owned, padded(V.value_dim)], 0.0, tl.float32)

@@ -11,6 +11,9 @@ class Launch(NamedTuple):
     walked: int  # tokens in each tile that it walks
     warps: int
     stages: int
+    resident: int = 0  # how many of its own input tiles a program keeps in registers
+    fixed_peak: bool = False  # see the forward kernel
+    registers: int | None = None  # per thread; None: the assembler's choice
 
 
 class Launches(NamedTuple):
@@ -27,36 +30,40 @@ class Variant:
 
     owned: int
     walked: int
+    resident: int
+    fixed_peak: bool
     head_dim: int
     value_dim: int
     softcap: bool
+    exact_tanh: bool
     negative_scale: bool
 
 
-# Each table maps the widest head dim that a row serves to its launches.
+# A row serves calls whose padded head dim and value dim add up to at most its key. On Hopper, two programs of
+# four warps share an SM where they fit, and one's softmax hides behind the other's matrix products.
 _HOPPER = {
-    64: Launches(Launch(128, 128, 8, 3), Launch(128, 64, 8, 3), Launch(128, 64, 8, 3)),
-    128: Launches(Launch(128, 128, 8, 3), Launch(128, 64, 8, 3), Launch(128, 64, 8, 3)),
-    256: Launches(Launch(128, 64, 8, 2), Launch(128, 32, 8, 2), Launch(64, 32, 8, 2)),
+    128: Launches(Launch(64, 64, 4, 3, 1, fixed_peak=True), Launch(64, 128, 4, 3, 2), Launch(64, 64, 4, 3, 2)),
+    256: Launches(Launch(64, 64, 4, 3, 1, fixed_peak=True), Launch(64, 64, 4, 3, 2), Launch(64, 32, 4, 4, 2)),
+    384: Launches(Launch(128, 64, 8, 3), Launch(128, 32, 8, 3), Launch(128, 32, 8, 3)),
+    512: Launches(Launch(128, 64, 8, 2), Launch(128, 32, 8, 3), Launch(64, 64, 8, 2)),
 }
 # These fit the 99 KiB of shared memory of an L40 or a GeForce card. They have not run on such a GPU.
 _COMPACT = {
-    64: Launches(Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(64, 64, 4, 2)),
-    128: Launches(Launch(128, 64, 8, 2), Launch(64, 32, 4, 2), Launch(64, 32, 4, 2)),
-    256: Launches(Launch(64, 32, 4, 2), Launch(32, 32, 4, 1), Launch(32, 32, 8, 1)),
+    128: Launches(Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(64, 64, 4, 2)),
+    256: Launches(Launch(128, 64, 8, 2), Launch(64, 32, 4, 2), Launch(64, 32, 4, 2)),
+    512: Launches(Launch(64, 32, 4, 2), Launch(32, 32, 4, 1), Launch(32, 32, 8, 1)),
 }
 # Exact fp32 products do not use the tensor cores, and their operands take many registers.
 _FLOAT32 = {
-    64: Launches(Launch(64, 32, 8, 2), Launch(64, 32, 8, 2), Launch(32, 32, 8, 2)),
-    128: Launches(Launch(32, 32, 8, 2), Launch(32, 16, 8, 2), Launch(32, 16, 8, 2)),
-    256: Launches(Launch(16, 16, 8, 2), Launch(16, 16, 8, 1), Launch(16, 16, 8, 1)),
+    256: Launches(*[Launch(32, 32, 8, 2, registers=255)] * 3),
+    512: Launches(*[Launch(16, 16, 8, 1, registers=255)] * 3),
 }
 # The interpreter's cost is per tile, whatever its size.
-_INTERPRETER = {256: Launches(Launch(128, 64, 4, 1), Launch(128, 64, 4, 1), Launch(128, 64, 4, 1))}
+_INTERPRETER = {512: Launches(*[Launch(128, 64, 4, 1, 1, fixed_peak=True)] * 3)}
 
 
-def choose_launches(arch: int | None, dtype: torch.dtype, widest_dim: int) -> Launches:
-    """`arch` is the CUDA compute capability, 90 for 9.0, or None for the interpreter."""
+def choose_launches(arch: int | None, dtype: torch.dtype, width: int) -> Launches:
+    """`arch` is the compute capability (90 for 9.0; None: the interpreter), `width` a key of the tables."""
     if arch is None:
         table = _INTERPRETER
     elif dtype == torch.float32:
@@ -64,6 +71,6 @@ def choose_launches(arch: int | None, dtype: torch.dtype, widest_dim: int) -> La
     else:
         table = _HOPPER if arch == 90 else _COMPACT
     for limit, launches in table.items():
-        if widest_dim <= limit:
+        if width <= limit:
             return launches
-    raise ValueError(f"the Triton kernels take head dims up to {max(table)}, not {widest_dim}")
+    raise ValueError("the Triton kernels take head dims up to 256; choose another backend")

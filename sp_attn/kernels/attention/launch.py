@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sp_attn.kernels.attention.backward import dkdv_kernel, dq_kernel
 from sp_attn.kernels.attention.bands import BandTiles
 from sp_attn.kernels.attention.configs import Launch, Variant, choose_launches
 from sp_attn.kernels.attention.forward import forward_kernel
-from sp_attn.kernels.attention.operands import Strided, described, strided
-from sp_attn.kernels.attention.scores import logit_factors
+from sp_attn.kernels.attention.operands import Strided, described, padded, strided
+from sp_attn.kernels.attention.scores import LARGE_SOFTCAP, logit_factors
 
 
 def _arch(device: torch.device) -> int | None:
@@ -44,18 +45,17 @@ class TiledAttention:
         softcap: float,
     ) -> None:
         arch = _arch(device)
-        self._bulk_copies = arch is None or arch >= 90
-        self._launches = forward, dq, dkdv = choose_launches(arch, dtype, max(dims))
+        self._bulk_copies = arch in (None, 90, 100)
+        self._launches = forward, dq, dkdv = choose_launches(arch, dtype, sum(map(padded.fn, dims)))
         self._query_tiles = {size: query_tiles(size) for size in {forward.owned, dq.owned}}
         self._key_tiles = key_tiles(dkdv.owned)
         self._scale = float(scale)
         self._factors = logit_factors(self._scale, softcap)
-        self._variants = {
-            launch: Variant(launch.owned, launch.walked, *dims, bool(softcap), self._factors[0] < 0)
-            for launch in self._launches
-        }
+        exact_tanh = abs(softcap) > (0 if dtype == torch.float32 else LARGE_SOFTCAP)
+        options = (*dims, bool(softcap), exact_tanh, self._factors[0] < 0)
+        self._variants = {x: Variant(x.owned, x.walked, x.resident, x.fixed_peak, *options) for x in self._launches}
 
-    def _input(self, x: Tensor, tile: int, masked: bool = False) -> Any | Strided:
+    def _input(self, x: Tensor, tile: int, masked: bool = False) -> TensorDescriptor | Strided:
         """A bulk copy cannot leave out masked tokens, whose NaN would survive a weight of zero."""
         return described(x, tile) if self._bulk_copies and not masked else strided(x)
 
@@ -63,7 +63,13 @@ class TiledAttention:
         batch, tokens, heads, _ = owner.shape
         grid = (batch * heads * -(-tokens // launch.owned),)
         with torch.cuda.device(owner.get_device()):  # does nothing for the CPU's index of -1
-            kernel[grid](*arguments, self._variants[launch], num_warps=launch.warps, num_stages=launch.stages)
+            kernel[grid](
+                *arguments,
+                self._variants[launch],
+                num_warps=launch.warps,
+                num_stages=launch.stages,
+                maxnreg=launch.registers,
+            )
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         batch, rows, heads, _ = q.shape

@@ -27,12 +27,13 @@ def strided(x: Tensor) -> Strided:
 
 def described(x: Tensor, tile: int) -> TensorDescriptor | Strided:
     """`x` for the GPU's bulk copy engine, or by its strides where that cannot address it."""
-    batch_stride, token_stride, head_stride, _ = strides = x.stride()
+    batch_stride, token_stride, head_stride, _ = x.stride()
+    strides = [batch_stride, head_stride, token_stride, 1]
     misaligned = (x.data_ptr() | (batch_stride | token_stride | head_stride) * x.itemsize) % 16
-    if misaligned or 0 in strides or strides[3] != 1:
+    if misaligned or 0 in strides:
         return Strided(x, batch_stride, token_stride, head_stride)
-    shape = x.shape
-    return TensorDescriptor(x, shape, strides, [1, tile, 1, padded.fn(shape[3])])
+    batch, tokens, heads, dim = x.shape
+    return TensorDescriptor(x, [batch, heads, tokens, dim], strides, [1, 1, tile, padded.fn(dim)])
 
 
 @triton.jit
@@ -55,12 +56,21 @@ def load_tile(x: tl.tuple, at: tl.tuple, keep: tl.tensor, TILE: tl.constexpr, DI
     """
     if isinstance(x, tl.tensor_descriptor):
         tl.static_assert(keep is None)
-        tile = x.load([at[0], at[2], at[1], 0]).reshape(TILE, padded(DIM))
+        tile = x.load([at[0], at[1], at[2], 0]).reshape(TILE, padded(DIM))
     else:
         addresses, inside = _addresses(x, at, TILE, DIM)
         if keep is not None:
             inside &= keep[:, None]
         tile = tl.load(addresses, inside, other=0.0)
+    return tile
+
+
+@triton.jit
+def load_owned(x: tl.tuple, at: tl.tuple, DIM: tl.constexpr, NTH: tl.constexpr, V: tl.constexpr) -> tl.tensor:
+    """The program's `NTH` own tile, kept in registers if the launch has room for that many."""
+    tile = load_tile(x, at, None, V.owned, DIM)
+    if V.resident > NTH:
+        tile = (tile + 0.0).to(tile.dtype)  # Triton leaves an operand in shared memory unless it is computed
     return tile
 
 

@@ -1,8 +1,8 @@
 """Which tile a program owns, and which tiles it walks.
 
-The kernels know a walk only through `open_walk`, `walked_start` and `visible`: a count of full tiles, a
-count of partial ones, where the n-th of either starts, and the mask inside a partial one. Another source of
-tiles, such as explicit lists per head, needs these three functions and no change to the kernels' loops.
+A walk is a list of full tiles and a list of partial ones. The kernels know it only through the functions
+here: how long the lists are, where a tile starts, and the mask inside a tile. Another source of tiles, such
+as explicit lists for each head, needs its own case in these functions and no change to the kernels' loops.
 """
 
 import triton
@@ -15,7 +15,7 @@ _HEADS_TOGETHER = tl.constexpr(4)
 
 @triton.jit
 def open_walk(tiles: tl.tuple, length: tl.tensor, heads: tl.tensor, V: tl.constexpr) -> tuple:
-    """This program's batch row, head and first token, its counts of full and partial tiles, and its walk."""
+    """This program's batch row, head and first token, its counts of (full, partial) tiles, and its walk."""
     count = (length + V.owned - 1) // V.owned
     program = tl.program_id(0)
     earlier = program // (count * _HEADS_TOGETHER) * _HEADS_TOGETHER
@@ -31,14 +31,14 @@ def open_walk(tiles: tl.tuple, length: tl.tensor, heads: tl.tensor, V: tl.conste
     partial = tl.maximum((tl.load(run + 4) + V.walked - 1) // V.walked - first_tile, 0) - full
 
     tokens = start + tl.arange(0, V.owned)
-    walk = (first_tile, first_full, full, tl.load(tiles.first + tokens), tl.load(tiles.stop + tokens))
+    walk = ((first_tile, first_full, full), tl.load(tiles.first + tokens), tl.load(tiles.stop + tokens))
     return batch_head // heads, batch_head % heads, start, (full, partial), walk
 
 
 @triton.jit
 def walked_start(walk: tl.tuple, step: tl.tensor, PARTIAL: tl.constexpr, V: tl.constexpr) -> tl.tensor:
     """The first token of the `step`-th full or partial tile."""
-    first_tile, first_full, full, _, _ = walk
+    first_tile, first_full, full = walk[0]
     if PARTIAL:
         tile = first_tile + step
         tile += tl.where(tile >= first_full, full, 0)
@@ -49,8 +49,8 @@ def walked_start(walk: tl.tuple, step: tl.tensor, PARTIAL: tl.constexpr, V: tl.c
 
 @triton.jit
 def visible(walk: tl.tuple, start: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    """The mask [owned, walked] of the partial tile at `start`."""
-    _, _, _, first, stop = walk
+    """The mask [owned, walked] of the tile at `start`."""
+    _, first, stop = walk
     offsets = tl.arange(0, V.walked)[None, :]
     return (offsets >= (first - start)[:, None]) & (offsets < (stop - start)[:, None])
 
@@ -58,5 +58,5 @@ def visible(walk: tl.tuple, start: tl.tensor, V: tl.constexpr) -> tl.tensor:
 @triton.jit
 def meets_any(walk: tl.tuple) -> tl.tensor:
     """Whether each owned token meets any walked one."""
-    _, _, _, first, stop = walk
+    _, first, stop = walk
     return first < stop
