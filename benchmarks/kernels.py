@@ -1,0 +1,185 @@
+"""Kernel speed on one GPU: our Triton attention beside FA3, cuDNN and PyTorch's flash kernels.
+
+Run `python -m benchmarks.kernels`. Inputs are bf16, only visible (query, key) pairs count as work, and a
+backward counts as 2.5 forwards. Contenders take turns, since the GPU's clock drifts under load.
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+
+from sp_attn.backends import cudnn, fa3, torch_flash, triton
+from sp_attn.backends.base import Backend, Capabilities, Feature, KernelParams
+from sp_attn.blocks import CAUSAL, FULL, Block
+
+TOKENS = 16384
+HEADS, KV_HEADS = 32, 8
+CALLS_PER_TURN = 3
+
+
+class Workload(NamedTuple):
+    blocks: tuple[Block, ...]
+    needs: Feature = Feature.NONE
+    head_dim: int = 128
+
+
+def documents(lengths: list[int]) -> tuple[Block, ...]:
+    shuffled = random.Random(0).sample(lengths, len(lengths))
+    return tuple(Block(a, b, a, b, *CAUSAL) for a, b in pairwise(accumulate(shuffled, initial=0)))
+
+
+def square(band: tuple[int, int]) -> tuple[Block, ...]:
+    return (Block(0, TOKENS, 0, TOKENS, *band),)
+
+
+_PACKED_128K = {32768: 1, 16384: 2, 8192: 3, 4096: 4, 2048: 6, 1024: 8, 512: 8}
+WORKLOADS = {
+    "full": Workload(square(FULL)),
+    "causal": Workload(square(CAUSAL)),
+    "window-4k": Workload(square((4095, 0)), Feature.WINDOW),
+    "packed-16k": Workload(documents([4096, 2048, 2048, 1500, 700, 539, 333, *[1024] * 3, *[512] * 4])),
+    "packed-128k": Workload(documents([size for size, count in _PACKED_128K.items() for _ in range(count)])),
+    "causal-key-mask": Workload(square(CAUSAL), Feature.BANDED_KEY_MASK),
+    "causal-softcap": Workload(square(CAUSAL), Feature.SOFTCAP),
+    "causal-dim-64": Workload(square(CAUSAL), head_dim=64),
+    "causal-dim-256": Workload(square(CAUSAL), head_dim=256),
+}
+
+
+def installed_backends() -> dict[str, tuple[Backend, Capabilities]]:
+    found: dict[str, tuple[Backend, Capabilities]] = {}
+    for backend in (*triton.BACKENDS, *fa3.BACKENDS, *cudnn.BACKENDS, *torch_flash.BACKENDS):
+        if "cuda" in backend.capabilities.devices and backend.name not in found:
+            try:
+                found[backend.name] = backend, backend.probe(backend.capabilities)
+            except ImportError as error:
+                print(f"Left out: {backend.label} ({error})")
+    return found
+
+
+def can_run(capabilities: Capabilities, workload: Workload) -> bool:
+    return (
+        workload.needs in capabilities.features
+        and (len(workload.blocks) == 1 or capabilities.rules.batching != "single")
+        and (capabilities.head_dims is None or workload.head_dim in capabilities.head_dims)
+    )
+
+
+def parameters(head_dim: int, softcap: float = 0.0) -> KernelParams:
+    device = torch.device("cuda", torch.cuda.current_device())
+    return KernelParams(device, torch.bfloat16, 1, HEADS, KV_HEADS, head_dim, head_dim, head_dim**-0.5, softcap)
+
+
+def random_inputs(tokens: int, params: KernelParams) -> list[torch.Tensor]:
+    """q, k, v and dout."""
+    shapes = [(1, tokens, heads, params.head_dim) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)]
+    return [torch.randn(shape, device=params.device, dtype=params.dtype) for shape in shapes]
+
+
+def median_seconds(calls: dict[str, Callable[[], object]], turns: int) -> dict[str, float]:
+    events: dict[str, list[list[torch.cuda.Event]]] = {name: [] for name in calls}
+    for turn in range(turns):
+        # A kernel runs at higher clocks just after one that draws little power, so the order varies.
+        for name, call in random.Random(turn).sample(list(calls.items()), len(calls)):
+            start, stop = pair = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+            call()  # warms up, and keeps the GPU busy while the timed calls are queued
+            start.record()
+            for _ in range(CALLS_PER_TURN):
+                call()
+            stop.record()
+            events[name].append(pair)
+    torch.cuda.synchronize()
+    return {
+        name: statistics.median(start.elapsed_time(stop) for start, stop in pairs) / CALLS_PER_TURN / 1e3
+        for name, pairs in events.items()
+    }
+
+
+def measure(
+    workload: Workload, backends: dict[str, tuple[Backend, Capabilities]], turns: int
+) -> dict[str, dict[str, float]]:
+    """TFLOP/s by direction and backend."""
+    params = parameters(workload.head_dim, 50.0 if Feature.SOFTCAP in workload.needs else 0.0)
+    tokens = workload.blocks[-1].q_stop
+    q, k, v, dout = random_inputs(tokens, params)
+    attended = torch.ones(tokens, dtype=torch.bool)
+    key_mask = None
+    if Feature.BANDED_KEY_MASK in workload.needs:
+        attended[5::10] = False
+        key_mask = attended.to(params.device)[None, None]
+    before = [0, *attended.cumsum(0).tolist()]
+    spans = (block.visible(row) for block in workload.blocks for row in range(block.q_start, block.q_stop))
+    teraflop = 4 * HEADS * workload.head_dim * sum(before[stop] - before[first] for first, stop in spans) / 1e12
+
+    forwards: dict[str, Callable[[], object]] = {}
+    backwards: dict[str, Callable[[], object]] = {}
+    for name, (backend, capabilities) in backends.items():
+        if can_run(capabilities, workload):
+            kernel = backend.kernel(workload.blocks, params)
+            out, lse = kernel.forward(q, k, v, key_mask)
+            forwards[name] = partial(kernel.forward, q, k, v, key_mask)
+            if Feature.BACKWARD in capabilities.features:
+                backwards[name] = partial(kernel.backward, dout, q, k, v, out, lse, key_mask)
+    return {
+        direction: {name: work / seconds for name, seconds in median_seconds(calls, turns).items()}
+        for direction, calls, work in (
+            ("forward", forwards, teraflop),
+            ("backward", backwards, 2.5 * teraflop),
+        )
+    }
+
+
+def host_microseconds(call: Callable[[], object]) -> float:
+    samples = []
+    for _ in range(51):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples) * 1e6
+
+
+def print_host_times(backend: Backend) -> None:
+    params = parameters(128)
+    q, k, v, dout = random_inputs(256, params)
+    kernel = backend.kernel(documents([256]), params)
+    out, lse = kernel.forward(q, k, v, None)
+    calls: dict[str, Callable[[], object]] = {
+        "forward launch": partial(kernel.forward, q, k, v, None),
+        "backward launch": partial(kernel.backward, dout, q, k, v, out, lse, None),
+        "tables for 131,072 rows in 256 documents": partial(backend.kernel, documents([512] * 256), params),
+    }
+    for label, call in calls.items():
+        print(f"{backend.name} host time, {label}: {host_microseconds(call):.0f} us")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--turns", type=int, default=11, help="timings per contender, of which the median counts")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA GPU")
+    if arguments.turns < 1:
+        parser.error("--turns must be at least 1")
+
+    backends = installed_backends()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {HEADS}/{KV_HEADS} heads, TFLOP/s")
+    print(f"{'':26}" + "".join(f"{name:>8}" for name in backends))
+    for label in arguments.workloads:
+        for direction, rates in measure(WORKLOADS[label], backends, arguments.turns).items():
+            cells = (f"{rates[name]:8.0f}" if name in rates else f"{'-':>8}" for name in backends)
+            print(f"{label:17}{direction:9}" + "".join(cells))
+    if "triton" in backends:
+        print_host_times(backends["triton"][0])
+
+
+if __name__ == "__main__":
+    main()
