@@ -8,6 +8,7 @@ class Block(NamedTuple):
 
     The band is flash-attn's `window_size`, aligned to the block's bottom-right corner; -1 leaves a side open.
     So (-1, -1) is a full block and (-1, 0) a causal one. Each row sees a key, and each key is seen.
+    Only a full block has more rows than keys: FA2 misreads such windows.
     """
 
     q_start: int

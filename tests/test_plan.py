@@ -163,7 +163,9 @@ def test_every_visible_pair_is_computed_once_and_every_send_is_received(seed):
     rng = random.Random(seed)
     size = rng.choice([1, 2, 3, 4, 6, 8])
     problem, visible = random_problem(rng, size)
-    schedule = Schedule(*rng.choice(strategies(size)), rng.choice([1, 2, problem.heads]), rng.random() < 0.7)
+    schedule = Schedule(
+        *rng.choice(strategies(size)), rng.choice([1, 2, problem.heads]), rng.random() < 0.7, rng.random() < 0.3
+    )
     plans = [build_plan(problem, schedule, rank) for rank in range(size)]
     if plans[0].waves[0].inputs:
         check_head_exchange(problem, plans)

@@ -54,9 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
     timing.add_argument("--trace", type=output_folder, metavar="FOLDER", help="write profiler traces here")
 
     memory = commands.add_parser("memory", help="peak memory as ranks are added", allow_abbrev=False)
-    memory.description = (
-        "Each rank holds what it would hold as one of eight; --tokens is the length on eight."
-    )
+    memory.description = "Each rank holds what it would hold as one of eight; --tokens is the length on eight."
     memory.set_defaults(command=_memory)
     add_workload_flags(memory)
     memory.add_argument("--world-sizes", nargs="+", type=positive_int, default=[2, 4, 8, 16])
@@ -184,8 +182,7 @@ def _workloads(args: argparse.Namespace, gpu_default: Sequence[str]) -> list[Wor
 
 def _contenders(args: argparse.Namespace, workloads: Iterable[Workload]) -> dict[Workload, list[Contender]]:
     everyone = {
-        workload: own_contenders(workload, args.world_size, args.layout)
-        + peer_contenders(workload, args.world_size)
+        workload: own_contenders(workload, args.world_size, args.layout) + peer_contenders(workload, args.world_size)
         for workload in workloads
     }
     names = dict.fromkeys(contender.name for contenders in everyone.values() for contender in contenders)

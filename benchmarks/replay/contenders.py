@@ -65,18 +65,14 @@ def _bare_seat(step: Step, tokens: int, _links: Links) -> Seat:
     return Seat(step, torch.arange(tokens))
 
 
-def _fa3_step(
-    causal: bool, q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None = None
-) -> tuple[Tensor, ...]:
+def _fa3_step(causal: bool, q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None = None) -> tuple[Tensor, ...]:
     out, lse = kernels.fa3_forward(q, k, v, causal)
     if dout is None:
         return (out,)
     return (out, *kernels.cudnn_backward_tokens_first(dout, q, k, v, out, lse, causal))
 
 
-def _cudnn_step(
-    causal: bool, q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None = None
-) -> tuple[Tensor, ...]:
+def _cudnn_step(causal: bool, q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None = None) -> tuple[Tensor, ...]:
     out, lse = kernels.cudnn_forward(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal)
     out = out.transpose(1, 2)
     if dout is None:
@@ -87,7 +83,5 @@ def _cudnn_step(
 def _fa3_packed_step(
     cu_seqlens: Tensor, longest: int, causal: bool, q: Tensor, k: Tensor, v: Tensor
 ) -> tuple[Tensor, ...]:
-    out = kernels.fa3_packed_forward(
-        q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_seqlens, longest, causal
-    )
+    out = kernels.fa3_packed_forward(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_seqlens, longest, causal)
     return (out.view_as(q),)

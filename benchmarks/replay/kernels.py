@@ -33,9 +33,7 @@ def fa3_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, 
     return out, lse
 
 
-def fa3_packed_forward(
-    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, causal: bool
-) -> Tensor:
+def fa3_packed_forward(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, causal: bool) -> Tensor:
     """[tokens, heads, head_dim]; on a GPU only."""
     return _fa3_entry()(
         q,

@@ -45,6 +45,4 @@ def memory_section(shard: Workload, rows: Sequence[dict[str, Any]]) -> str:
         cells.setdefault(row["contender"], []).append(cell)
     sizes = dict.fromkeys(f"{row['world_size']} ranks" for row in rows)
     table = markdown_table(["Peak MiB", *sizes], [[name, *values] for name, values in cells.items()])
-    return f"### On each rank, {shard}\n\n{table}\n\n" + "".join(
-        f"- {note}\n" for note in problem_notes(rows)
-    )
+    return f"### On each rank, {shard}\n\n{table}\n\n" + "".join(f"- {note}\n" for note in problem_notes(rows))

@@ -21,9 +21,7 @@ def plot(document: dict[str, Any], path: Path) -> None:
             values = [best_efficiency(result, FAMILIES[family], link) for result in results]
             offset = (index - (len(_COLOURS) - 1) / 2) * width
             places = [place + offset for place in range(len(results))]
-            bars = panel.bar(
-                places, [100 * (value or 0) for value in values], width, color=colour, label=family
-            )
+            bars = panel.bar(places, [100 * (value or 0) for value in values], width, color=colour, label=family)
             panel.bar_label(bars, ["n/a" if x is None else f"{100 * x:.0f}" for x in values], fontsize=8)
         panel.axhline(100, color="black", linewidth=0.5, linestyle=":")
         panel.set_title(link, loc="left", fontweight="bold")

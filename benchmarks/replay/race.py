@@ -100,9 +100,7 @@ class Race:
         self._inputs = cache(partial(_random_inputs, workload, device))
         self._captured: list[Call] = []
 
-    def enter(
-        self, contenders: Sequence[Contender], links: Sequence[str], ranks: Sequence[int]
-    ) -> list[Entry]:
+    def enter(self, contenders: Sequence[Contender], links: Sequence[str], ranks: Sequence[int]) -> list[Entry]:
         """Set each contender up, warm it, and note its traffic, memory and rough time."""
         entries = [Entry(contender, link) for link in links for contender in contenders]
         for entry in entries:
@@ -173,9 +171,7 @@ class Race:
         # Compilers also strike on a second or third call, which then looks bound by the host.
         for _ in range(3 if self._device.type == "cuda" else 1):
             self._world.traffic = run.traffic = Traffic()
-            run.peak_bytes = peak_bytes(
-                lambda: samples.append(time_calls(run.call, 1, self._device)), self._device
-            )
+            run.peak_bytes = peak_bytes(lambda: samples.append(time_calls(run.call, 1, self._device)), self._device)
             if samples[-1].host_seconds < samples[-1].seconds / 2:
                 break
         run.rough_seconds = min(sample.seconds for sample in samples)

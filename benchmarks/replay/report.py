@@ -78,9 +78,7 @@ def summary_table(document: dict[str, Any]) -> str:
         ]
         for result in document["results"]
     ]
-    return f"### Efficiency, {' / '.join(links)}\n\n" + markdown_table(
-        ["Workload", "Ideal ms", *FAMILIES], rows
-    )
+    return f"### Efficiency, {' / '.join(links)}\n\n" + markdown_table(["Workload", "Ideal ms", *FAMILIES], rows)
 
 
 def _cells(rows: Sequence[dict[str, Any]]) -> list[str]:

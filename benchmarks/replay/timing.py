@@ -10,7 +10,8 @@ import torch
 
 from sp_attn.bench.instruments import Call
 
-SAMPLE_SECONDS = 6e-3  # shorter calls are repeated to fill this
+SAMPLE_SECONDS = 15e-3  # shorter calls are repeated to fill this
+LONG_CALL_SECONDS = 0.1
 HEAD_START_SECONDS = 1e-3
 _NOMINAL_CLOCK_HZ = 1.8e9
 
@@ -46,8 +47,9 @@ def time_calls(call: Call, repeats: int, device: torch.device, lead_in: Call | N
 def steady_sample(call: Call, rough_seconds: float, device: torch.device) -> Sample:
     """Time a call as it runs in a loop, where the host is ahead of the device unless it cannot keep up."""
     repeats = math.ceil(SAMPLE_SECONDS / rough_seconds)
-    # One more call is the exact lead-in; before a long call a short stall does the same for less.
-    return time_calls(call, repeats, device, call if repeats > 1 else partial(stall, HEAD_START_SECONDS))
+    # One more call is the exact lead-in, and also sets the clock by its own load. A long call does that itself.
+    lead_in = call if rough_seconds < LONG_CALL_SECONDS else partial(stall, HEAD_START_SECONDS)
+    return time_calls(call, repeats, device, lead_in)
 
 
 def _host_seconds(call: Call, repeats: int) -> float:

@@ -7,12 +7,9 @@ import torch
 from torch import Tensor
 
 from sp_attn.backends.base import Kernel
+from sp_attn.dtypes import accumulation_dtype
 
 _CHUNK_ROWS = 256
-
-
-def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def hide_masked(x: Tensor, key_mask: Tensor | None) -> Tensor:

@@ -26,11 +26,15 @@ class Fa3Kernel(FlashKernel):
             "softcap": params.softcap,
             "sm_margin": params.sm_margin,
         }
+        if hasattr(self.library, "fa3_fwd_cuda"):  # its Python wrapper would double the host time of a call
+            forward = partial(self.library.fa3_fwd_cuda.fwd.default, is_causal=self.causal, num_splits=1)
+        else:
+            forward = partial(without_dispatcher(self.library._flash_attn_forward), causal=self.causal)
+        self._call_forward = partial(forward, **self.options)
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None) -> tuple[Tensor, Tensor]:
         varlen = segments._asdict() if segments else {}
-        forward = without_dispatcher(self.library._flash_attn_forward)
-        return out_and_lse(forward(q, k, v, causal=self.causal, **varlen, **self.options), "FlashAttention-3")
+        return out_and_lse(self._call_forward(q, k, v, **varlen), "FlashAttention-3")
 
     def _backward(
         self,

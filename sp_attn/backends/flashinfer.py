@@ -51,11 +51,7 @@ class SequenceKernel(Kernel):
             return f"head dim {params.head_dim} with value dim {params.value_dim}"
         if params.dtype not in limits.dtypes:
             return f"dtype {params.dtype}"
-        if (
-            len(self.blocks) > 1
-            or block.band not in (FULL, CAUSAL)
-            or (self.causal and block.rows > block.keys)
-        ):
+        if len(self.blocks) > 1 or block.band not in (FULL, CAUSAL) or (self.causal and block.rows > block.keys):
             return f"blocks {self.blocks}"
         if params.scale <= 0:  # rows are shifted by their largest unscaled score, and 0 can mean the default
             return f"softmax_scale {params.scale}"
@@ -71,9 +67,7 @@ class SequenceKernel(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         if key_mask is not None:
-            raise UnsupportedError(
-                f"{type(self).__name__} does not support attn_mask (key_mask); use backend='auto'"
-            )
+            raise UnsupportedError(f"{type(self).__name__} does not support attn_mask (key_mask); use backend='auto'")
         self._check_planned(q, k, v)
         q, k, v = q.detach(), k.detach(), v.detach()  # DLPack refuses tensors that require gradients
         with torch.cuda.device_of(q):  # not every launcher switches to its tensors' device

@@ -114,9 +114,7 @@ def _attend(scores: Tensor, v: Tensor, visible: Tensor, softcap: float) -> tuple
     # These scores are small enough for float64 to need no shift by the row's maximum.
     weights = (softcap * (scores / softcap).tanh() if softcap else scores).exp() * visible
     total = weights.sum(3, keepdim=True)
-    out = torch.einsum(
-        "bhqk,bkhd->bqhd", weights / total.clamp_min(1e-100), _per_query_head(v, len(total[0]))
-    )
+    out = torch.einsum("bhqk,bkhd->bqhd", weights / total.clamp_min(1e-100), _per_query_head(v, len(total[0])))
     return out, total.squeeze(3).log()
 
 

@@ -26,9 +26,7 @@ def describe(capabilities: Capabilities) -> dict[str, str]:
     dtypes = (str(dtype).removeprefix("torch.") for dtype in capabilities.dtypes)
     features = {feature: _FEATURE_NAMES[feature] for feature in capabilities.features}
     if Feature.DETERMINISTIC_BACKWARD in features and capabilities.deterministic_head_dims is not None:
-        features[Feature.DETERMINISTIC_BACKWARD] += (
-            f" (up to head dim {max(capabilities.deterministic_head_dims)})"
-        )
+        features[Feature.DETERMINISTIC_BACKWARD] += f" (up to head dim {max(capabilities.deterministic_head_dims)})"
     return {
         "Hardware": describe_hardware(capabilities),
         "dtypes": ", ".join(_DTYPE_NAMES.get(dtype, dtype) for dtype in dtypes),

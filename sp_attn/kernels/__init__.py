@@ -5,6 +5,6 @@ from importlib.util import find_spec
 
 
 @cache
-def runs_triton(device_type: str) -> bool:
-    """Whether packs and merges take their Triton kernels. The plain versions give the same results."""
-    return device_type == "cuda" and find_spec("triton") is not None
+def has_triton() -> bool:
+    """Without it, packs and merges on a GPU take their plain versions, which give the same results."""
+    return find_spec("triton") is not None

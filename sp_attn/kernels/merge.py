@@ -1,9 +1,12 @@
 """Merging attention over one set of keys into attention over another, by their LSEs."""
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from sp_attn.kernels import runs_triton
+from sp_attn.kernels import has_triton
 
 
 def finite(lse: Tensor) -> Tensor:
@@ -13,12 +16,16 @@ def finite(lse: Tensor) -> Tensor:
 
 def merge(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -> None:
     """Update `out` [batch, rows, heads, dim] and `lse` [batch, heads, rows] in place."""
-    if runs_triton(out.device.type) and lse.dtype == torch.float32:
+    _implementation(out.is_cuda and lse.dtype == torch.float32)(out, lse, part_out, part_lse)
+
+
+@cache
+def _implementation(fits_triton: bool) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+    if fits_triton and has_triton():
         from sp_attn.kernels.merge_triton import merge_triton
 
-        merge_triton(out, lse, part_out, part_lse)
-    else:
-        merge_plain(out, lse, part_out, part_lse)
+        return merge_triton
+    return merge_plain
 
 
 def merge_plain(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -> None:

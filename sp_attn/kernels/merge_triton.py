@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sp_attn.kernels.launcher import Launcher
+
 _TILE_ELEMENTS = 4096
 
 
@@ -11,11 +13,9 @@ def merge_triton(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -
     batch, rows, heads, dim = out.shape
     columns = 1 << (dim - 1).bit_length()
     tile_rows = min(max(_TILE_ELEMENTS // columns, 1), 128)
-    _merge[(-(-rows // tile_rows) * batch * heads,)](
-        *(out, lse, part_out, part_lse),
-        *(*out.stride()[:3], *part_out.stride()[:3], *lse.stride(), *part_lse.stride()),
-        *(batch, rows, heads, dim, tile_rows, columns),
-    )
+    strides = (*out.stride()[:3], *part_out.stride()[:3], *lse.stride(), *part_lse.stride())
+    programs = -(-rows // tile_rows) * batch * heads
+    _LAUNCH(programs, (out, lse, part_out, part_lse), (*strides, batch, rows, heads, dim, tile_rows, columns))
 
 
 _LSE_STRIDES = ["lse_batch", "lse_head", "lse_row", "part_lse_batch", "part_lse_head", "part_lse_row"]
@@ -54,3 +54,6 @@ def _merge(  # type: ignore[no-untyped-def]
     tl.store(out, old_out * (old * share)[:, None] + new_out * (new * share)[:, None], live)
     tl.debug_barrier()  # several warps read a row's LSE, and one overwrites it
     tl.store(lse, top + tl.log(total), live_rows)
+
+
+_LAUNCH = Launcher(_merge)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sp_attn.kernels import runs_triton
+from sp_attn.kernels import has_triton
 from sp_attn.ranges import Range, span
 
 
@@ -26,15 +26,21 @@ def row_width(heads: Sequence[Range], dims: Sequence[int]) -> int:
     return sum([span(run) * dim for run, dim in zip(heads, dims, strict=True)])
 
 
-def box_views(message: Tensor, box: Box, dims: Sequence[int], batch: int) -> list[Tensor]:
-    """The box's part of the message, as one [batch, rows, heads, dim] view per tensor."""
-    width, offset = row_width(box.heads, dims), message.storage_offset() + box.offset
-    views = []
+View = tuple[tuple[int, ...], tuple[int, ...], int]  # shape, strides and offset
+
+
+def box_views(box: Box, dims: Sequence[int], batch: int) -> list[View]:
+    """Where each tensor's [batch, rows, heads, dim] lies in a message."""
+    width, offset = row_width(box.heads, dims), box.offset
+    views: list[View] = []
     for heads, dim in zip(box.heads, dims, strict=True):
-        shape = (batch, span(box.rows), span(heads), dim)
-        views.append(message.as_strided(shape, (width, batch * width, dim, 1), offset))
+        views.append(((batch, span(box.rows), span(heads), dim), (width, batch * width, dim, 1), offset))
         offset += span(heads) * dim
     return views
+
+
+def view_in(message: Tensor, view: View) -> Tensor:
+    return message.as_strided(view[0], view[1], message.storage_offset() + view[2])
 
 
 class Packer(Protocol):
@@ -58,15 +64,15 @@ class PlainPacker:
 
     def _pairs(self, tensors: Sequence[Tensor], message: Tensor) -> list[tuple[int, Tensor, Tensor]]:
         return [
-            (index, tensors[index][:, slice(*box.rows), slice(*box.heads[index])], view)
+            (index, tensors[index][:, slice(*box.rows), slice(*box.heads[index])], view_in(message, view))
             for box in self.boxes
-            for index, view in enumerate(box_views(message, box, self.dims, self.batch))
+            for index, view in enumerate(box_views(box, self.dims, self.batch))
             if span(box.heads[index])
         ]
 
 
 def make_packer(boxes: Sequence[Box], dims: Sequence[int], batch: int, device: torch.device) -> Packer:
-    if boxes and batch and runs_triton(device.type):
+    if boxes and batch and device.type == "cuda" and has_triton():
         from sp_attn.kernels.pack_triton import TritonPacker
 
         return TritonPacker(boxes, dims, batch, device)

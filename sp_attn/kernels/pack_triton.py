@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sp_attn.kernels.launcher import Launcher
 from sp_attn.kernels.pack import Box, row_width
 from sp_attn.kernels.tables import upload
 from sp_attn.ranges import NOTHING, span
@@ -31,9 +32,9 @@ class TritonPacker:
                 entries += (heads[0], span(heads))
             box_of_tile += [index] * -(-span(box.rows) // tile_rows)
         slots = max(sum(map(span, box.heads)) for box in boxes)
-        table = upload(box_of_tile + entries, device, torch.int64)
-        self.grid = (len(box_of_tile) * batch * slots,)
-        self.arguments = (table, len(box_of_tile), batch, slots, *(*dims, 0, 0)[:3], unit, tile_rows, columns)
+        self.table = upload(box_of_tile + entries, device, torch.int64)
+        self.programs = len(box_of_tile) * batch * slots
+        self.numbers = (len(box_of_tile), batch, slots, *(*dims, 0, 0)[:3], unit, tile_rows, columns)
 
     def pack(self, tensors: Sequence[Tensor], message: Tensor) -> None:
         self._launch(message, tensors, unpack=False, add=0)
@@ -44,7 +45,7 @@ class TritonPacker:
     def _launch(self, message: Tensor, tensors: Sequence[Tensor], unpack: bool, add: int) -> None:
         a, b, c = (*tensors, tensors[0], tensors[0])[:3]
         strides = (*a.stride()[:3], *b.stride()[:3], *c.stride()[:3])
-        _copy_boxes[self.grid](message, a, b, c, *strides, *self.arguments, unpack, add)
+        _LAUNCH(self.programs, (message, self.table, a, b, c), (*strides, *self.numbers, unpack, add))
 
 
 @triton.jit
@@ -71,9 +72,9 @@ def _copy_tile(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["tiles", "batch", "slots"])
 def _copy_boxes(  # type: ignore[no-untyped-def]
-    message, a, b, c,
+    message, table, a, b, c,
     a_batch, a_row, a_head, b_batch, b_row, b_head, c_batch, c_row, c_head,
-    table, tiles, batch, slots,
+    tiles, batch, slots,
     A_DIM: tl.constexpr, B_DIM: tl.constexpr, C_DIM: tl.constexpr, UNIT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNPACK: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
@@ -102,3 +103,6 @@ def _copy_boxes(  # type: ignore[no-untyped-def]
         if (head >= 0) & (head < c_heads):
             in_c = c + sample * c_batch + rows * c_row + (tl.load(entry + 9) + head) * c_head
             _copy_tile(message + head * C_DIM, in_c, live, C_DIM, COLUMNS, UNPACK, ADD & 4)
+
+
+_LAUNCH = Launcher(_copy_boxes)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 from sp_attn.plan.cost import CostModel, Estimate, Sizes
 from sp_attn.plan.model import Problem, Schedule
 
-_MOST_WAVES = 8
+_WAVE_COUNTS = (1, 2, 3, 4, 6, 8)
+_CLOSE_ENOUGH = 1.015  # among schedules this near the fastest, the finest wins: it needs the least memory
 _GATHER_LIMIT = 2 * 2**30  # bytes of K/V that `auto` lets gather hold; ring needs only two blocks
 
 
@@ -30,7 +31,10 @@ def rank_schedules(
     for strategy, degree in choices:
         schedules = _schedules(problem, strategy, degree, split_queries)
         estimates = {schedule: models[degree].estimate(schedule) for schedule in schedules}
-        schedule, estimate = min(estimates.items(), key=lambda entry: entry[1].seconds)
+        good_enough = min(estimate.seconds for estimate in estimates.values()) * _CLOSE_ENOUGH
+        close = [schedule for schedule in schedules if estimates[schedule].seconds <= good_enough]
+        schedule = min(close, key=lambda schedule: (schedule.heads_per_wave, estimates[schedule].seconds))
+        estimate = estimates[schedule]
         too_large = strategy == "gather" and len(choices) > 1 and estimate.kv_bytes > _GATHER_LIMIT
         objection = f"would hold {estimate.kv_bytes / 2**30:.1f} GiB of K/V at once" if too_large else None
         candidates.append(Candidate(schedule, estimate, objection))
@@ -38,9 +42,17 @@ def rank_schedules(
 
 
 def _schedules(problem: Problem, strategy: str, degree: int, split_queries: bool) -> list[Schedule]:
-    if degree == 1:
+    if problem.queries.size == 1:
         return [Schedule(strategy, 1, problem.heads)]
+    if degree == 1:  # whole K/V heads, so that none travels twice
+        group = problem.heads // problem.kv_heads
+        return [Schedule(strategy, 1, grain * group) for grain in _grains(problem.kv_heads, (1, 2, 4))]
     heads = -(-problem.heads // degree)
-    grains = sorted({-(-heads // waves) for waves in range(1, _MOST_WAVES + 1)}, reverse=True)
+    shapes = [(grain, False) for grain in _grains(heads, _WAVE_COUNTS)]
+    shapes += [(grain, True) for grain in _grains(heads - 2, (1, 2)) if grain > 1]
     splits = (False, True) if split_queries and problem.heads % degree else (False,)
-    return [Schedule(strategy, degree, grain, split) for split in splits for grain in grains]
+    return [Schedule(strategy, degree, grain, split, taper) for split in splits for grain, taper in shapes]
+
+
+def _grains(heads: int, wave_counts: tuple[int, ...]) -> list[int]:
+    return list(dict.fromkeys(-(-heads // waves) for waves in wave_counts))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sp_attn.links import Links
 from sp_attn.plan.heads import IDLE, Share, deal_heads
-from sp_attn.plan.model import Problem, Schedule
+from sp_attn.plan.model import SMS_FOR_NCCL, Problem, Schedule
 from sp_attn.plan.teams import form_teams
 from sp_attn.ranges import count, intersect, span
 
@@ -14,14 +14,19 @@ class Hardware(NamedTuple):
     flops: float  # of the attention kernel, per second
     memory_bandwidth: float  # bytes per second
     processors: int  # query tiles computed at once
-    launch: float  # host seconds per kernel call or exchange
+    ramp: float  # device seconds that a kernel call loses at its start and end
+    kernel_call: float  # host seconds, with its merge
+    message: float  # host seconds, with its pack and unpack
 
 
-GPU = Hardware(flops=680e12, memory_bandwidth=2.7e12, processors=132, launch=60e-6)  # an H100
-CPU = Hardware(flops=100e9, memory_bandwidth=10e9, processors=1, launch=200e-6)
+GPU = Hardware(720e12, 2.7e12, processors=132, ramp=8e-6, kernel_call=80e-6, message=125e-6)  # an H100
+CPU = Hardware(100e9, 10e9, processors=1, ramp=0.0, kernel_call=100e-6, message=300e-6)
 
 _TILE_ROWS = 128
-_BACKWARD_COMPUTE = 3.1  # in forwards: 2.5 times the work, on slower kernels
+_IDLE_SM_COST = 0.6  # attention is bound by power, so busy SMs clock higher while others idle
+_BACKWARD_COMPUTE = 3.4  # in forwards: 2.5 times the work, on slower kernels
+_BACKWARD_HOST = 2.5
+_HOST_EXPOSED = 0.04  # of host time that could hide behind the device, the part that does not
 
 
 class Sizes(NamedTuple):
@@ -42,6 +47,18 @@ class Estimate(NamedTuple):
     kv_bytes: int  # of other teams' K/V held at once
 
 
+class _Wave(NamedTuple):
+    """Seconds."""
+
+    inputs: float  # on the link
+    output: float
+    transfer: float  # of one stage's K/V
+    local: float  # on the device
+    stage: float
+    copies: float
+    host: float
+
+
 class CostModel:
     """The busiest team's totals for one degree, from which any schedule of that degree is estimated."""
 
@@ -51,18 +68,15 @@ class CostModel:
         self.work = max(problem.mask.work(queries) for queries in teams.queries)
         self.rows = max(map(count, teams.queries))
         self.keys = max(map(count, teams.owned_keys))
-        self.stages = len(teams.shifts)
+        self.shifts = len(teams.shifts)
         self.remote_keys, self.remote_share = 0, 0.0
-        for team in range(teams.count) if self.stages else ():
+        for team in range(teams.count) if self.shifts else ():
             seen = teams.seen_keys(team)
             remote = count(seen) - count(intersect(seen, teams.held_keys(team)))
             if remote > self.remote_keys:
                 self.remote_keys, self.remote_share = remote, remote / count(seen)
-        row_bytes = sizes.batch * sizes.itemsize
-        self.q_bytes, self.out_bytes = (
-            row_bytes * sizes.head_dim,
-            row_bytes * sizes.value_dim,
-        )  # per row and head
+        # Bytes per row and head.
+        self.q_bytes, self.out_bytes = (sizes.batch * sizes.itemsize * dim for dim in (sizes.head_dim, sizes.value_dim))
         self.kv_bytes = self.q_bytes + self.out_bytes
 
     def estimate(self, schedule: Schedule) -> Estimate:
@@ -72,72 +86,113 @@ class CostModel:
         return max(self._member(schedule, [share for share in shares if share != IDLE]) for shares in members)
 
     def _member(self, schedule: Schedule, shares: list[Share]) -> Estimate:
-        seconds, compute = self._pass(schedule, shares, backward=False)
-        if self.sizes.backward:
-            more_seconds, more_compute = self._pass(schedule, shares[::-1], backward=True)
-            seconds, compute = seconds + more_seconds, compute + more_compute
-        held = self.remote_keys if schedule.strategy == "gather" else min(self.remote_keys, 2 * self.keys)
-        return Estimate(seconds, compute, held * self.kv_bytes * max(span(share.kv_heads) for share in shares))
+        gathers = schedule.strategy == "gather"
+        stages = min(self.shifts, 1) if gathers else self.shifts
+        device = host = compute = 0.0
+        for backward in (False, True)[: 1 + self.sizes.backward]:
+            alternates = self.degree > 1 and not stages and not backward
+            attend = self._attend_seconds(shares, alternates, overlapped=len(shares) > 1 or stages > 0)
+            attend = [seconds * (_BACKWARD_COMPUTE if backward else 1) for seconds in attend]
+            waves = [self._wave(*pair, stages, backward) for pair in zip(shares, attend, strict=True)]
+            device += _play(waves[::-1] if backward else waves, stages, backward, ahead=stages == 1 == self.degree)
+            host += sum(wave.host for wave in waves)
+            compute += sum(attend)
+        held = self.remote_keys * min(len(shares), 2) if gathers else min(self.remote_keys, 2 * self.keys)
+        kv_bytes = held * self.kv_bytes * max(span(share.kv_heads) for share in shares)
+        return Estimate(max(device + _HOST_EXPOSED * host, host), compute, kv_bytes)
 
-    def _pass(self, schedule: Schedule, shares: list[Share], backward: bool) -> tuple[float, float]:
-        """Play the pipeline: the link carries wave i+1 in, and wave i-1 out, while wave i computes."""
-        hardware = self.sizes.hardware
-        link = device = copies = compute = launches = outgoing = 0.0
-        for share in shares:
-            heads, kv_heads = span(share.heads), span(share.kv_heads)
-            part = span(share.part) / self.degree if share.part else 1.0
-            inputs = self.rows * part * heads * self.q_bytes + share.brings_kv * self.keys * kv_heads * self.kv_bytes
-            output = self.rows * part * heads * self.out_bytes
-            if self.degree == 1:
-                inputs = output = 0.0
-            inputs, output = (output, inputs) if backward else (inputs, output)
-            link += self._team_seconds(inputs)
-            arrived = link
-            link = max(link, device) + outgoing
-            attend = self._attend_seconds(heads, part) * (_BACKWARD_COMPUTE if backward else 1)
-            stages = min(self.stages, 1) if schedule.strategy == "gather" else self.stages
-            device = max(device, arrived) + self._staged_seconds(attend, stages, share, part, backward)
-            outgoing = self._team_seconds(output)
-            compute += attend
-            copies += 2 * (inputs + output) / hardware.memory_bandwidth
-            launches += 1 + 3 * stages + (self.degree > 1) * (3 + (share.part is not None and share.brings_kv))
-        return max(max(link, device) + outgoing + copies, launches * hardware.launch), compute
+    def _part(self, share: Share) -> float:
+        return span(share.part) / self.degree if share.part else 1.0
 
-    def _attend_seconds(self, heads: int, part: float) -> float:
+    def _attend_seconds(self, shares: list[Share], alternates: bool, overlapped: bool) -> list[float]:
+        """On alternating streams the next wave fills a last round, so all waves count as one kernel."""
         sizes, hardware = self.sizes, self.sizes.hardware
-        seconds = 2 * (sizes.head_dim + sizes.value_dim) * self.work * part * heads * sizes.batch / hardware.flops
-        rounds = max(math.ceil(self.rows * part / _TILE_ROWS) * heads * sizes.batch, 1) / hardware.processors
-        # Equal tiles leave the last round part empty; unequal ones are packed, longest first.
-        return seconds * (math.ceil(rounds) if self.problem.mask.is_full else max(rounds + 0.1, 1)) / rounds
+        per_head = 2 * (sizes.head_dim + sizes.value_dim) * self.work * sizes.batch / hardware.flops
+        processors = max(hardware.processors - SMS_FOR_NCCL * overlapped, 1)
+        tiles = [math.ceil(self.rows * self._part(s) / _TILE_ROWS) * span(s.heads) * sizes.batch for s in shares]
 
-    def _staged_seconds(self, attend: float, stages: int, share: Share, part: float, backward: bool) -> float:
-        """Attention with K/V from other teams: the first stage's transfer hides behind the local blocks."""
-        if not stages:
-            return attend
-        size, links = self.problem.queries.size, self.sizes.links
-        received = self.remote_keys * span(share.kv_heads) * self.kv_bytes / stages
-        if stages > 1:  # a ring moves at the pace of its slowest link
-            between = float(size > links.ranks_per_node)
-        else:
-            between = max(size - max(links.ranks_per_node, self.degree), 0) / (size - self.degree)
-        transfer = self._link_seconds(received, between)
-        merged = self.rows * part * span(share.heads) * self.out_bytes * (5 if stages > 1 else 3)
-        copies = (merged * self.remote_share + 2 * received) / self.sizes.hardware.memory_bandwidth
-        stage = attend * self.remote_share / stages + copies
-        local = attend * (1 - self.remote_share)
-        if backward:  # gradients return along the same links
-            return max(local, transfer) + (stages - 1) * max(stage, 2 * transfer) + stage + transfer
-        return max(local, transfer) + (stages - 1) * max(stage, transfer) + stage
+        def slowdown(tiles: int) -> float:
+            # Equal tiles leave the last round part empty; unequal ones are packed, longest first.
+            rounds = max(tiles, 1) / processors
+            taken = math.ceil(rounds) if self.problem.mask.is_full or self.shifts else max(rounds + 0.1, 1)
+            return 1 + _IDLE_SM_COST * (taken * hardware.processors / max(tiles, 1) - 1)
+
+        return [
+            per_head * span(share.heads) * self._part(share) * slowdown(sum(tiles) if alternates else own)
+            for share, own in zip(shares, tiles, strict=True)
+        ]
+
+    def _wave(self, share: Share, attend: float, stages: int, backward: bool) -> _Wave:
+        hardware, kv_heads = self.sizes.hardware, span(share.kv_heads)
+        cells = self.rows * self._part(share) * span(share.heads)
+        inputs = cells * self.q_bytes + share.brings_kv * self.keys * kv_heads * self.kv_bytes
+        output = cells * self.out_bytes
+        received = self.remote_keys * kv_heads * self.kv_bytes / max(stages, 1)
+        # Passes over memory: a merge or a sum in fp32 takes five times a tensor's bytes, a pack twice.
+        merged = 5 * output * min(self.remote_share * 2, 1) + received * (9 if backward else 2 + 2 * (stages == 1))
+        dealt = self.degree > 1
+        messages = dealt * (2 + (share.part is not None and share.brings_kv)) + stages * (1 + backward)
+        host = messages * hardware.message + (1 + stages) * hardware.kernel_call * (_BACKWARD_HOST if backward else 1)
+        inputs, output = (output, inputs) if backward else (inputs, output)
+        return _Wave(
+            inputs=self._team_seconds(inputs),
+            output=self._team_seconds(output),
+            transfer=self._stage_seconds(received, stages),
+            local=attend * (1 - self.remote_share) + hardware.ramp,
+            stage=attend * self.remote_share / max(stages, 1) + hardware.ramp + merged / hardware.memory_bandwidth,
+            copies=dealt * 2 * (inputs + output) / hardware.memory_bandwidth,
+            host=host,
+        )
 
     def _team_seconds(self, parcel_bytes: float) -> float:
         if self.degree == 1:
             return 0.0
-        node = self.sizes.links.ranks_per_node
-        between = max(self.degree - node, 0) / (self.degree - 1)
+        between = max(self.degree - self.sizes.links.ranks_per_node, 0) / (self.degree - 1)
         return self._link_seconds(parcel_bytes * (self.degree - 1) / self.degree, between)
+
+    def _stage_seconds(self, received: float, stages: int) -> float:
+        size, node = self.problem.queries.size, self.sizes.links.ranks_per_node
+        if not stages:
+            return 0.0
+        if stages == self.shifts:  # one peer at a time, at the pace of the slowest link
+            return self._link_seconds(received, float(size > node))
+        return self._link_seconds(received, max(size - node, 0) / (size - 1))
 
     def _link_seconds(self, size: float, between: float) -> float:
         """`between` is the share of the bytes that leave the node."""
-        links = self.sizes.links
-        legs = ((links.intra, 1 - between), (links.inter, between))
+        legs = ((self.sizes.links.intra, 1 - between), (self.sizes.links.inter, between))
         return max(link.latency + size * share / link.bandwidth for link, share in legs if share)
+
+
+def _play(waves: list[_Wave], stages: int, backward: bool, ahead: bool) -> float:
+    """The runners' order of work, on one device and one link that carries a message at a time."""
+    link = device = 0.0
+
+    def send(seconds: float) -> float:
+        nonlocal link
+        if not seconds:
+            return device
+        link = max(link, device) + seconds
+        return link
+
+    arrivals = [send(wave.inputs) for wave in waves[:2]]
+    gathered = [send(waves[0].transfer)] if ahead else []
+    for index, wave in enumerate(waves):
+        device = max(device, arrivals[index])
+        if stages:
+            gathered += [send(later.transfer) for later in waves[index + ahead : index + ahead + 1]]
+        device += wave.local
+        if stages:
+            device = max(device, gathered[index])
+            if stages > 1:  # in the backward, gradients return along the same link
+                busy = wave.transfer * (1 + backward)
+                send((stages - 1) * busy)
+                device = max(device + (stages - 1) * wave.stage, link)
+            device += wave.stage
+            returned = send(wave.transfer * backward)
+            device = device if ahead else returned
+        send(wave.output)
+        arrivals += [send(later.inputs) for later in waves[index + 2 : index + 3]]
+    # Only the first pack and the last unpack have no transfer to hide behind in the forward.
+    copies = sum(wave.copies for wave in waves) if backward else (waves[0].copies + waves[-1].copies) / 2
+    return max(link, device) + copies

@@ -28,17 +28,20 @@ def deal_heads(heads: int, kv_heads: int, schedule: Schedule) -> tuple[tuple[Sha
         runs = [(member * heads, (member + 1) * heads) for member in range(degree)]
     else:
         runs = [(start * degree, stop * degree) for start, stop in split_evenly(heads, degree)]
-    dealt = [_in_wave_order(_shares(run, degree, group, schedule.heads_per_wave)) for run in runs]
+    dealt = [_in_wave_order(_shares(run, group, schedule)) for run in runs]
     waves = max(map(len, dealt))
     return tuple((*shares, *[IDLE] * (waves - len(shares))) for shares in dealt)
 
 
-def _shares(units: Range, degree: int, group: int, heads_per_wave: int) -> list[Share]:
-    shares = []
+def _shares(units: Range, group: int, schedule: Schedule) -> list[Share]:
+    shares, degree = [], schedule.degree
     start, stop = units
     while start < stop:
         head, offset = divmod(start, degree)
-        whole = 0 if offset else min((stop - start) // degree, heads_per_wave)
+        whole = 0 if offset else (stop - start) // degree
+        if schedule.taper and whole > 1:
+            whole = 1 if start - units[0] < degree else whole - 1
+        whole = min(whole, schedule.heads_per_wave)
         if whole:  # whole K/V groups, or else heads of a single one
             taken = whole - whole % group if head % group == 0 and whole >= group else min(whole, group - head % group)
             shares.append(Share((head, head + taken), (head // group, (head + taken - 1) // group + 1)))

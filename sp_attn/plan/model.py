@@ -7,6 +7,8 @@ from sp_attn.mask import Mask
 from sp_attn.placement import Placement
 from sp_attn.ranges import Range, Ranges
 
+SMS_FOR_NCCL = 4  # left free beside a transfer: a persistent attention kernel holds its SMs until it ends
+
 
 class Problem(NamedTuple):
     """One attention call, as every rank sees it."""
@@ -23,8 +25,9 @@ class Schedule(NamedTuple):
 
     strategy: str
     degree: int
-    heads_per_wave: int  # the grain of the pipeline inside a team
+    heads_per_wave: int  # the grain of the pipeline
     split_queries: bool = True  # share out heads that do not divide by their queries
+    taper: bool = False  # one head in the first wave and in the last, whose transfers nothing hides
 
 
 class Piece(NamedTuple):

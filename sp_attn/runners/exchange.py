@@ -3,13 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from sp_attn.backends.chunked import accumulation_dtype
+from sp_attn.dtypes import accumulation_dtype
 from sp_attn.comm.group import Group, Transfer
-from sp_attn.kernels.pack import Box, Packer, box_views, make_packer, row_width
+from sp_attn.kernels.pack import Box, Packer, box_views, make_packer, row_width, view_in
 from sp_attn.plan.model import Piece, Route
 from sp_attn.ranges import Range, count, span, union
 
@@ -76,33 +77,87 @@ def _cells(piece: Piece) -> list[tuple[int, Range]]:
     return [(tensor, heads) for tensor, heads in enumerate(piece.heads) if span(heads)]
 
 
+def _lie_in_order(pieces: Sequence[Piece], rows: int) -> bool:
+    row = 0
+    for piece in pieces:
+        for start, stop in piece.rows:
+            if start != row:
+                return False
+            row = stop
+    return row == rows
+
+
+class Carrier(Protocol):
+    """Takes tensors along a route to a parcel (pack, send, receive), and tensors like the parcel back."""
+
+    def pack(self, tensors: Sequence[Tensor]) -> Any: ...
+
+    def send(self, group: Group, message: Any) -> Any: ...
+
+    def receive(self, transfer: Any) -> list[Tensor]: ...
+
+    def send_back(self, group: Group, tensors: Sequence[Tensor]) -> Any: ...
+
+    def receive_back(self, transfer: Any, tensors: Sequence[Tensor], add: Sequence[bool]) -> None: ...
+
+    def traffic(self, rank: int) -> tuple[int, int]:
+        """Elements sent to, and received from, other ranks."""
+
+
+class Slices:
+    """The carrier of a route that stays on this rank and takes one run of rows: views, in place of a message."""
+
+    def __init__(self, piece: Piece) -> None:
+        self._indices = [(slice(None), slice(*piece.rows[0]), slice(*heads)) for heads in piece.heads]
+
+    def pack(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [tensor[index] for tensor, index in zip(tensors, self._indices, strict=True)]
+
+    def send(self, group: Group, message: Sequence[Tensor]) -> Sequence[Tensor]:
+        return message
+
+    def send_back(self, group: Group, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return tensors
+
+    def receive(self, transfer: list[Tensor]) -> list[Tensor]:
+        return transfer
+
+    def receive_back(self, transfer: Sequence[Tensor], tensors: Sequence[Tensor], add: Sequence[bool]) -> None:
+        for target, part, adds in zip(self.pack(tensors), transfer, add, strict=True):
+            if target.shape[2]:
+                (target.add_ if adds else target.copy_)(part)
+
+    def traffic(self, rank: int) -> tuple[int, int]:
+        return 0, 0
+
+
 class Exchange:
+    """The carrier of any route."""
+
     def __init__(self, route: Route, dims: Sequence[int], batch: int, size: int, device: torch.device) -> None:
-        self.route, self.dims, self.batch = route, dims, batch
+        self.route = route
         self.local = _End(route.sends, dims, batch, size, device)
         self.parcel = _End(route.receives, dims, batch, size, device)
-        self._whole_parcel = Box((0, route.rows), tuple((0, heads) for heads in route.heads), 0)
-        runs = [run for piece in route.receives for run in piece.rows]
-        edges = [0, *(edge for run in runs for edge in run), route.rows]
-        self._in_order = edges[::2] == edges[1::2]  # the messages, end to end, are the parcel
+        self._views = box_views(Box((0, route.rows), tuple((0, heads) for heads in route.heads), 0), dims, batch)
+        self._in_order = _lie_in_order(route.receives, route.rows)  # the messages, end to end, are the parcel
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        return self.local.pack(tensors)
 
     def send(self, group: Group, message: Tensor) -> Transfer:
-        """Start on a message from `local.pack`."""
         return Transfer(group if self.route.collective else None, message, self.local.sizes, self.parcel.sizes)
 
     def receive(self, transfer: Transfer) -> list[Tensor]:
         message = transfer.wait()
         if self._in_order:
-            return box_views(message, self._whole_parcel, self.dims, self.batch)
-        shapes = [
-            (self.batch, self.route.rows, heads, dim) for heads, dim in zip(self.route.heads, self.dims, strict=True)
-        ]
+            return [view_in(message, view) for view in self._views]
+        shapes = [shape for shape, _, _ in self._views]
         if self.parcel.overlaps:
             tensors = [message.new_zeros(shape, dtype=accumulation_dtype(message.dtype)) for shape in shapes]
         else:
             tensors = [message.new_empty(shape) for shape in shapes]
         self.parcel.unpack(message, tensors, [self.parcel.overlaps] * len(tensors))
-        return [tensor.to(message.dtype) for tensor in tensors]
+        return [tensor.to(message.dtype) for tensor in tensors] if self.parcel.overlaps else tensors
 
     def send_back(self, group: Group, tensors: Sequence[Tensor]) -> Transfer:
         if self._in_order and len(tensors) == 1 and (by_token := tensors[0].transpose(0, 1)).is_contiguous():
@@ -115,5 +170,4 @@ class Exchange:
         self.local.unpack(transfer.wait(), tensors, add)
 
     def traffic(self, rank: int) -> tuple[int, int]:
-        """Elements sent to, and received from, other ranks."""
         return self.local.total - self.local.sizes[rank], self.parcel.total - self.parcel.sizes[rank]

@@ -8,11 +8,9 @@ from sp_attn.backends.base import Kernel, KernelParams
 from sp_attn.backends.select import Choice, Selection
 from sp_attn.blocks import Block
 from sp_attn.plan.blocks import group_calls
-from sp_attn.plan.model import Plan, Route, Stage, Wave
+from sp_attn.plan.model import SMS_FOR_NCCL, Plan, Route, Stage, Wave
 from sp_attn.ranges import Ranges, span
-from sp_attn.runners.exchange import Exchange
-
-_SMS_FOR_NCCL = 4  # a persistent attention kernel would otherwise hold every SM until it ends
+from sp_attn.runners.exchange import Carrier, Exchange, Slices
 
 
 class KernelCall(NamedTuple):
@@ -26,15 +24,16 @@ class BoundStage(NamedTuple):
     keys: Ranges
     forward: list[KernelCall]
     backward: list[KernelCall]
-    resends: bool  # its message is that of the stage before
+    resent: bool  # the next stage sends the same message
 
 
 class BoundWave(NamedTuple):
-    inputs: list[Exchange]
-    output: Exchange | None
+    inputs: list[Carrier]
+    output: Carrier | None
     heads: slice
     stages: list[BoundStage]
-    reuses_kv: bool
+    reuses_kv: bool  # of the wave before
+    passes_kv_on: bool
     partials: int  # the most forward calls that any row is in
 
 
@@ -43,12 +42,12 @@ class Program:
         self.plan, self.selection, self.params, self.size = plan, selection, params, size
         calls = cache(self._calls)  # waves of equal shape share their kernels
         self.waves = []
-        for wave in plan.waves:
+        for wave, following in zip(plan.waves, [*plan.waves[1:], None], strict=True):
             stages = []
             for index, stage in enumerate(wave.stages):
                 overlapped = len(plan.waves) > 1 or index + 1 < len(wave.stages)
                 shape = params._replace(
-                    heads=span(wave.heads), kv_heads=span(wave.kv_heads), sm_margin=_SMS_FOR_NCCL * overlapped
+                    heads=span(wave.heads), kv_heads=span(wave.kv_heads), sm_margin=SMS_FOR_NCCL * overlapped
                 )
                 stages.append(
                     BoundStage(
@@ -56,14 +55,24 @@ class Program:
                         stage.keys,
                         calls(selection.forward, stage.blocks, shape),
                         calls(selection.backward, stage.blocks, shape),
-                        resends=index > 1 and _message(stage) == _message(wave.stages[index - 1]),
+                        resent=0 < index < len(wave.stages) - 1 and _message(stage) == _message(wave.stages[index + 1]),
                     )
                 )
-            self.waves.append(self._wave(wave, stages))
+            self.waves.append(self._wave(wave, stages, following))
+        deals = any(route.collective for wave in plan.waves for route in wave.inputs)
+        stage_count = len(plan.waves[0].stages)
+        self.gathers_ahead = stage_count == 2 and not deals  # K/V are at hand, so they can be sent a wave early
+        self._may_alternate = stage_count == 1 and deals and len(plan.waves) > 1 and params.device.type == "cuda"
+        self.has_run = False
+
+    @property
+    def alternates(self) -> bool:
+        """Whether waves take two streams in turn. Not in the first run, which uploads tables that both read."""
+        return self._may_alternate and self.has_run
 
     @cached_property
-    def lse_outputs(self) -> list[Exchange | None]:
-        return [wave.output and self._exchange(wave.output, 1) for wave in self.plan.waves]
+    def lse_outputs(self) -> list[Carrier | None]:
+        return [wave.output and self._carrier(wave.output, 1) for wave in self.plan.waves]
 
     def forward_traffic(self, rank: int) -> tuple[int, int]:
         """Bytes of q, k, v and output that this rank sends to, and receives from, other ranks."""
@@ -75,18 +84,24 @@ class Program:
         itemsize = self.params.dtype.itemsize
         return sum(sent for sent, _ in flows) * itemsize, sum(received for _, received in flows) * itemsize
 
-    def _wave(self, wave: Wave, stages: list[BoundStage]) -> BoundWave:
+    def _wave(self, wave: Wave, stages: list[BoundStage], following: Wave | None) -> BoundWave:
         head_dim, value_dim = self.params.head_dim, self.params.value_dim
         spans = [call.rows for stage in stages for call in stage.forward]
         steps = sorted([(rows.start, 1) for rows in spans] + [(rows.stop, -1) for rows in spans])
         return BoundWave(
-            inputs=[self._exchange(route, head_dim, head_dim, value_dim) for route in wave.inputs],
-            output=wave.output and self._exchange(wave.output, value_dim),
+            inputs=[self._carrier(route, head_dim, head_dim, value_dim) for route in wave.inputs],
+            output=wave.output and self._carrier(wave.output, value_dim),
             heads=slice(*wave.heads),
             stages=stages,
-            reuses_kv=bool(span(wave.heads) and wave.inputs and not wave.inputs[0].heads[1]),
+            reuses_kv=_reuses_kv(wave),
+            passes_kv_on=following is not None and _reuses_kv(following),
             partials=max(accumulate(step for _, step in steps), default=0),
         )
+
+    def _carrier(self, route: Route, *dims: int) -> Carrier:
+        if not route.collective and len(route.sends) == 1 and len(route.sends[0].rows) == 1:
+            return Slices(route.sends[0])
+        return self._exchange(route, *dims)
 
     def _exchange(self, route: Route, *dims: int) -> Exchange:
         return Exchange(route, dims, self.params.batch, self.size, self.params.device)
@@ -99,6 +114,10 @@ class Program:
             KernelCall(choice.backend.kernel(call.blocks, params), slice(*call.rows), slice(*call.keys))
             for call in group_calls(blocks, choice.capabilities.rules)
         ]
+
+
+def _reuses_kv(wave: Wave) -> bool:
+    return bool(span(wave.heads) and wave.inputs and not wave.inputs[0].heads[1])
 
 
 def _message(stage: Stage) -> list[Ranges]:

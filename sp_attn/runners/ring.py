@@ -1,6 +1,5 @@
 """One wave's attention, stage by stage. Each stage's K/V travel while the stage before computes."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -31,59 +30,93 @@ class Attended(NamedTuple):
     lse: Tensor
 
 
-def forward(wave: BoundWave, shared: Shared, q: Tensor, k: Tensor, v: Tensor) -> Attended:
-    total = SoftmaxSum(q, v.shape[3], wave.partials + (shared.sinks is not None))
+class Feed:
+    """The K/V of a wave's stages, in order. Building it starts the first transfer, and taking a received block
+    starts the next, so two are alive at a time."""
 
-    def attend(stage: BoundStage, k: Tensor, v: Tensor, key_mask: Tensor | None) -> None:
-        for kernel, rows, keys in stage.forward:
-            mask = None if key_mask is None else key_mask[:, :, keys]
-            total.add(rows, *kernel.forward(rows_of(q, rows), rows_of(k, keys), rows_of(v, keys), mask))
+    def __init__(self, wave: BoundWave, shared: Shared, k: Tensor, v: Tensor) -> None:
+        self.wave, self.shared, self.k, self.v = wave, shared, k, v
+        self._message: Tensor | None = None
+        self._transfer = self._start(1)
 
-    _visit_stages(wave, shared, k, v, attend)
-    if shared.sinks is not None:
-        total.add_sinks(shared.sinks[wave.heads])
-    return Attended(q, k, v, *total.result())
+    def take(self, index: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The stage's k, v and key mask."""
+        stage, k, v, key_mask = self.wave.stages[index], self.k, self.v, self.shared.key_mask
+        if stage.exchange and self._transfer:
+            k, v = stage.exchange.receive(self._transfer)
+            self._transfer = self._start(index + 1)
+        if key_mask is not None:
+            key_mask = take(key_mask[:, self.wave.heads] if key_mask.shape[1] > 1 else key_mask, stage.keys, 2)
+        return k, v, key_mask
+
+    def _start(self, index: int) -> Transfer | None:
+        stages = self.wave.stages
+        if index == len(stages) or (exchange := stages[index].exchange) is None:
+            return None
+        message = exchange.pack((self.k, self.v)) if self._message is None else self._message
+        self._message = message if stages[index].resent else None
+        return exchange.send(self.shared.group, message)
 
 
-def backward(wave: BoundWave, shared: Shared, attended: Attended, dout: Tensor, dk: Sum, dv: Sum) -> Tensor:
-    """Return dq, and add to `dk` and `dv` what this rank's and other teams' queries give them."""
-    q, out, lse = attended.q, attended.out, finite(attended.lse)
-    dq = Sum(q)
-    returning: list[tuple[Exchange, Transfer]] = []
+def forward(feed: Feed, q: Tensor) -> Attended:
+    wave, sinks = feed.wave, feed.shared.sinks
+    total = SoftmaxSum(q, feed.v.shape[3], wave.partials + (sinks is not None))
+    for index, stage in enumerate(wave.stages):
+        _attend(stage, total, q, *feed.take(index))
+    if sinks is not None:
+        total.add_sinks(sinks[wave.heads])
+    return Attended(q, feed.k, feed.v, *total.result())
 
-    def settle() -> None:
-        exchange, transfer = returning.pop(0)
-        if exchange.route.sends:
-            exchange.receive_back(transfer, (dk.buffer(), dv.buffer()), add=(True, True))
-        else:
-            transfer.wait()
 
-    def attend(stage: BoundStage, k: Tensor, v: Tensor, key_mask: Tensor | None) -> None:
-        stage_dk, stage_dv = (Sum(k), Sum(v)) if stage.exchange else (dk, dv)
+def _attend(stage: BoundStage, total: SoftmaxSum, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> None:
+    for kernel, rows, keys in stage.forward:
+        mask = None if key_mask is None else key_mask[:, :, keys]
+        total.add(rows, *kernel.forward(rows_of(q, rows), rows_of(k, keys), rows_of(v, keys), mask))
+
+
+class Backward:
+    """Queues a wave's backward. It adds to `dk` and `dv` what this rank's and other teams' queries give them."""
+
+    def __init__(self, feed: Feed, attended: Attended, dout: Tensor, dk: Sum, dv: Sum) -> None:
+        self.dq, self.dk, self.dv = Sum(attended.q), dk, dv
+        self._returning: list[tuple[Exchange, Transfer]] = []
+        by_row = dout, attended.q, attended.out, finite(attended.lse)
+        for index, stage in enumerate(feed.wave.stages):
+            self._attend(stage, feed.shared.group, *by_row, *feed.take(index))
+            self.settle(leave=1)  # the one before travelled while this stage computed
+
+    def settle(self, leave: int = 0) -> None:
+        """Add the gradients that other teams sent back. `dk` and `dv` are whole only after this."""
+        while len(self._returning) > leave:
+            exchange, transfer = self._returning.pop(0)
+            if exchange.route.sends:
+                exchange.receive_back(transfer, (self.dk.buffer(), self.dv.buffer()), add=(True, True))
+            else:
+                transfer.wait()
+
+    def _attend(
+        self,
+        stage: BoundStage,
+        group: Group,
+        dout: Tensor,
+        q: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+    ) -> None:
+        dk, dv = (Sum(k), Sum(v)) if stage.exchange else (self.dk, self.dv)
         for kernel, rows, keys in stage.backward:
             parts = kernel.backward(
-                *(
-                    rows_of(dout, rows),
-                    rows_of(q, rows),
-                    rows_of(k, keys),
-                    rows_of(v, keys),
-                    rows_of(out, rows),
-                ),
+                *(rows_of(dout, rows), rows_of(q, rows), rows_of(k, keys), rows_of(v, keys), rows_of(out, rows)),
                 rows_of(lse, rows, 2),
                 None if key_mask is None else key_mask[:, :, keys],
             )
-            for total, where, part in zip((dq, stage_dk, stage_dv), (rows, keys, keys), parts, strict=True):
+            for total, where, part in zip((self.dq, dk, dv), (rows, keys, keys), parts, strict=True):
                 total.add(where, part)
         if stage.exchange:
-            gradients = stage_dk.result(), stage_dv.result()
-            returning.append((stage.exchange, stage.exchange.send_back(shared.group, gradients)))
-        if len(returning) > 1:  # the earlier one travelled while this stage computed
-            settle()
-
-    _visit_stages(wave, shared, attended.k, attended.v, attend)
-    if returning:
-        settle()
-    return dq.result()
+            self._returning.append((stage.exchange, stage.exchange.send_back(group, (dk.result(), dv.result()))))
 
 
 def sink_gradient(sinks: Tensor, attended: Attended, dout: Tensor) -> Tensor:
@@ -91,26 +124,3 @@ def sink_gradient(sinks: Tensor, attended: Attended, dout: Tensor) -> Tensor:
     lse = finite(attended.lse)
     taken = (dout.to(lse.dtype) * attended.out).sum(3).transpose(1, 2)  # [batch, heads, rows]
     return -((sinks.to(lse.dtype).unsqueeze(1) - lse).exp() * taken).sum((0, 2))
-
-
-def _visit_stages(
-    wave: BoundWave,
-    shared: Shared,
-    k: Tensor,
-    v: Tensor,
-    visit: Callable[[BoundStage, Tensor, Tensor, Tensor | None], None],
-) -> None:
-    """Two received blocks are alive at a time: the one visited and the one on its way."""
-    key_mask = shared.key_mask
-    if key_mask is not None and key_mask.shape[1] > 1:
-        key_mask = key_mask[:, wave.heads]
-    block, message, transfer = [k, v], None, None
-    for stage, following in zip(wave.stages, [*wave.stages[1:], None], strict=True):
-        if stage.exchange and transfer:
-            block = stage.exchange.receive(transfer)
-        if not (following and following.resends):
-            message = None
-        if following and following.exchange:
-            message = following.exchange.local.pack((k, v)) if message is None else message
-            transfer = following.exchange.send(shared.group, message)
-        visit(stage, block[0], block[1], None if key_mask is None else take(key_mask, stage.keys, 2))

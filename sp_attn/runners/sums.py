@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from sp_attn.backends.chunked import accumulation_dtype
+from sp_attn.dtypes import accumulation_dtype
 from sp_attn.kernels.merge import finite, merge
 
 

@@ -1,90 +1,119 @@
 """The head exchange around each wave. Wave i+1 arrives, and wave i-1 leaves, while wave i computes."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from itertools import chain, pairwise
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from sp_attn.backends.chunked import accumulation_dtype
-from sp_attn.comm.group import Transfer
+from sp_attn.comm.group import Group
+from sp_attn.dtypes import accumulation_dtype
 from sp_attn.runners import ring
-from sp_attn.runners.exchange import Exchange
-from sp_attn.runners.program import BoundWave, Program
-from sp_attn.runners.ring import Attended, Shared
+from sp_attn.runners.exchange import Carrier
+from sp_attn.runners.lanes import Lanes, TwoLanes
+from sp_attn.runners.program import Program
+from sp_attn.runners.ring import Attended, Feed, Shared
 from sp_attn.runners.sums import Sum
+
+T = TypeVar("T")
+
+
+class _Inbound:
+    """Each wave's inputs, in the order of `carriers`, two waves ahead.
+
+    All are packed at the start, while the first is on its way and the SMs are idle.
+    """
+
+    def __init__(self, carriers: list[list[Carrier]], tensors: Sequence[Tensor], group: Group, lanes: Lanes) -> None:
+        self._carriers, self._group = carriers, group
+        self._pending: dict[int, list[Any]] = {}  # a wave's messages, then its transfers
+        for turn, wave in enumerate(carriers):
+            lanes.switch(turn)
+            self._pending[turn] = [carrier.pack(tensors) for carrier in wave]
+            if turn < 2:
+                self.send(turn)
+
+    def send(self, turn: int) -> None:
+        if turn in self._pending:
+            pairs = zip(self._carriers[turn], self._pending[turn], strict=True)
+            self._pending[turn] = [carrier.send(self._group, message) for carrier, message in pairs]
+
+    def receive(self, turn: int) -> list[list[Tensor]]:
+        pairs = zip(self._carriers[turn], self._pending.pop(turn), strict=True)
+        return [carrier.receive(transfer) for carrier, transfer in pairs]
 
 
 class _Return(NamedTuple):
-    """Results on their way to the tensors where they belong."""
-
-    exchange: Exchange
-    transfer: Transfer
-    tensors: Sequence[Tensor]
-    add: Sequence[bool] = (False,)
+    carrier: Carrier
+    transfer: Any
 
 
-def _land(returns: list[_Return]) -> None:
-    for exchange, transfer, tensors, add in returns:
-        exchange.receive_back(transfer, tensors, add)
+def _land(returns: list[_Return], tensors: Sequence[Tensor], add: Sequence[bool] = (False,)) -> None:
+    while returns:
+        carrier, transfer = returns.pop(0)
+        carrier.receive_back(transfer, tensors, add)
+
+
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The same items, each handed out only once the next has been made."""
+    return (item for item, _ in pairwise(chain(items, [None])) if item is not None)
 
 
 def forward(
-    program: Program,
-    shared: Shared,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    with_lse: bool,
-    kept: list[Attended] | None,
+    program: Program, shared: Shared, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, kept: list[Attended] | None
 ) -> tuple[Tensor, Tensor | None]:
     """Return the output and, if asked, the LSE. Each wave's state is appended to `kept` for the backward."""
     waves, group = program.waves, shared.group
     if not waves[0].inputs:
-        attended = ring.forward(waves[0], shared, q, k, v)
+        attended = ring.forward(Feed(waves[0], shared, k, v), q)
         if kept is not None:
             kept.append(attended)
         return attended.out.contiguous(), attended.lse.contiguous() if with_lse else None
 
-    def fetch(wave: BoundWave) -> list[Transfer]:
-        return [exchange.send(group, exchange.local.pack((q, k, v))) for exchange in wave.inputs]
+    outputs: list[_Return] = []
+    lses: list[_Return] = []
+    with TwoLanes(q.device) if program.alternates else Lanes() as lanes:
+        inbound = _Inbound([wave.inputs for wave in waves], (q, k, v), group, lanes)
+        arrivals = _arrivals(program, shared, inbound, lanes)
+        arrivals = _one_ahead(arrivals) if program.gathers_ahead else arrivals
+        for index, wave in enumerate(waves):
+            assert wave.output is not None
+            lanes.switch(index)
+            attended = ring.forward(*next(arrivals))
+            if kept is not None:
+                kept.append(attended)
+            wave_out, wave_lse = attended.out, attended.lse
+            del attended  # frees the wave's inputs before the next buffers are made
+            outputs.append(_Return(wave.output, wave.output.send_back(group, (wave_out,))))
+            if with_lse and (carrier := program.lse_outputs[index]):
+                lses.append(_Return(carrier, carrier.send_back(group, (_as_rows(wave_lse),))))
+            inbound.send(index + 2)
+    program.has_run = True
 
     batch, rows, heads, _ = q.shape
-    arriving, leaving = fetch(waves[0]), list[_Return]()
-    out = lse = None
-    kv: list[Tensor] = []
-    for index, wave in enumerate(waves):
-        assert wave.output is not None
-        transfers = arriving
-        if index + 1 < len(waves):
-            arriving = fetch(waves[index + 1])
-        wave_q, kv = _receive_inputs(wave, transfers, kv)
-        attended = ring.forward(wave, shared, wave_q, *kv)
-        if kept is not None:
-            kept.append(attended)
-        wave_out, wave_lse = attended.out, attended.lse
-        del attended, wave_q
-        if index + 1 == len(waves) or not waves[index + 1].reuses_kv:
-            kv = []
-
-        transfer = wave.output.send_back(group, (wave_out,))
-        del wave_out
-        out = q.new_empty(batch, rows, heads, v.shape[3]) if out is None else out  # late, for a lower peak
-        earlier, leaving = leaving, [_Return(wave.output, transfer, (out,))]
-        if with_lse and (exchange := program.lse_outputs[index]):
-            lse = wave_lse.new_empty(batch, heads, rows) if lse is None else lse
-            leaving.append(_Return(exchange, exchange.send_back(group, (_as_rows(wave_lse),)), (_as_rows(lse),)))
-        _land(earlier)
-    _land(leaving)
-    assert out is not None
+    out = q.new_empty(batch, rows, heads, v.shape[3])
+    _land(outputs, (out,))  # the earlier waves are unpacked while the last one travels
+    if not with_lse:
+        return out, None
+    lse = wave_lse.new_empty(batch, heads, rows)
+    _land(lses, (_as_rows(lse),))
     return out, lse
 
 
-def _receive_inputs(wave: BoundWave, transfers: list[Transfer], kv: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """K/V come in the first parcel or stay from the wave before; q comes in whichever parcel has its heads."""
-    parcels = [exchange.receive(transfer) for exchange, transfer in zip(wave.inputs, transfers, strict=True)]
-    q = parcels[0][0] if parcels[0][0].shape[2] else parcels[-1][0]
-    return q, kv if wave.reuses_kv else parcels[0][1:]
+def _arrivals(program: Program, shared: Shared, inbound: _Inbound, lanes: Lanes) -> Iterator[tuple[Feed, Tensor]]:
+    """Each wave's K/V and q. The generator itself holds only K/V that the next wave reuses."""
+    reused: list[Tensor] = []
+
+    def arrive(index: int) -> tuple[Feed, Tensor]:
+        wave, parcels = program.waves[index], inbound.receive(index)
+        kv = reused[:] if wave.reuses_kv else parcels[0][1:]
+        reused[:] = kv if wave.passes_kv_on else ()
+        if wave.passes_kv_on and not wave.reuses_kv:
+            lanes.share(kv)
+        return Feed(wave, shared, *kv), parcels[0][0] if parcels[0][0].shape[2] else parcels[-1][0]
+
+    return map(arrive, range(len(program.waves)))
 
 
 def _as_rows(lse: Tensor) -> Tensor:
@@ -98,39 +127,48 @@ def backward(
 
     Waves run last to first, so that the wave that brought some K/V also takes their finished gradients home.
     """
-    waves, group, sinks = program.waves, shared.group, shared.sinks
+    group, sinks = shared.group, shared.sinks
+    waves, states = program.waves[::-1], kept[::-1]
     dsinks = None if sinks is None else torch.zeros_like(sinks, dtype=accumulation_dtype(dout.dtype))
+    sums: list[Sum] = []
 
-    def attend(index: int, dout: Tensor, dk: Sum, dv: Sum) -> Tensor:
-        wave = waves[index]
+    def attend(feed: Feed, state: Attended, dout: Tensor) -> ring.Backward:
+        if not feed.wave.passes_kv_on:
+            sums[:] = Sum(state.k), Sum(state.v)
         if sinks is not None and dsinks is not None:
-            dsinks[wave.heads] += ring.sink_gradient(sinks[wave.heads], kept[index], dout)
-        return ring.backward(wave, shared, kept[index], dout, dk, dv)
+            dsinks[feed.wave.heads] += ring.sink_gradient(sinks[feed.wave.heads], state, dout)
+        return ring.Backward(feed, state, dout, *sums)
 
+    feeds: Iterator[Feed] = (Feed(wave, shared, state.k, state.v) for wave, state in zip(waves, states, strict=True))
     if not waves[0].inputs:
-        dk, dv = Sum(kept[0].k), Sum(kept[0].v)
-        return attend(0, dout, dk, dv), dk.result(), dv.result(), dsinks
+        done = attend(next(feeds), states[0], dout)
+        done.settle()
+        return done.dq.result(), done.dk.result(), done.dv.result(), dsinks
 
-    def fetch(wave: BoundWave) -> Transfer:
-        assert wave.output is not None
-        return wave.output.send(group, wave.output.local.pack((dout,)))
+    inbound = _Inbound([[wave.output] for wave in waves if wave.output], (dout,), group, Lanes())
 
-    arriving, leaving = fetch(waves[-1]), list[_Return]()
+    def queue(turn: int) -> ring.Backward:
+        done = attend(next(feeds), states[turn], inbound.receive(turn)[0][0])
+        inbound.send(turn + 2)
+        return done
+
+    results: Iterator[ring.Backward] = map(queue, range(len(waves)))
+    if program.gathers_ahead:  # K/V arrive behind the wave before, and their gradients return behind the next
+        feeds, results = _one_ahead(feeds), _one_ahead(results)
     gradients, add = _gradient_buffers(program, dout, keys)
-    for index, wave in reversed(list(enumerate(waves))):
-        assert wave.output is not None
-        transfer = arriving
-        if index > 0:
-            arriving = fetch(waves[index - 1])
-        if index + 1 == len(waves) or not waves[index + 1].reuses_kv:
-            dk, dv = Sum(kept[index].k), Sum(kept[index].v)
-        dq = attend(index, wave.output.receive(transfer)[0], dk, dv)
-        parts = (dq, dq, dq) if wave.reuses_kv else (dq, dk.result(), dv.result())  # unrouted ones go unread
-        earlier = leaving
-        leaving = [_Return(exchange, exchange.send_back(group, parts), gradients, add) for exchange in wave.inputs]
-        _land(earlier)
-    _land(leaving)
+    leaving: list[_Return] = []
+    for wave in waves:
+        earlier, leaving = leaving, _send_gradients(wave.inputs, next(results), wave.reuses_kv, group)
+        _land(earlier, gradients, add)
+    _land(leaving, gradients, add)
     return gradients[0], gradients[1].to(dout.dtype), gradients[2].to(dout.dtype), dsinks
+
+
+def _send_gradients(carriers: list[Carrier], done: ring.Backward, reuses_kv: bool, group: Group) -> list[_Return]:
+    done.settle()
+    dq = done.dq.result()
+    parts = (dq, dq, dq) if reuses_kv else (dq, done.dk.result(), done.dv.result())  # unrouted ones go unread
+    return [_Return(carrier, carrier.send_back(group, parts)) for carrier in carriers]
 
 
 def _gradient_buffers(program: Program, dout: Tensor, keys: int) -> tuple[list[Tensor], list[bool]]:

@@ -6,7 +6,8 @@ Checks come after a case's last collective, so a failure on one rank leaves the 
 import os
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
+from datetime import timedelta
+from functools import cache, partial
 from unittest import mock
 
 import pytest
@@ -63,14 +64,15 @@ class Case:
     grain: tuple | None = None  # (heads per wave, split queries), in place of the cost model's choice
     prepare: object = None  # applied to each shard of q, k, v and dout
     group: object = None
+    host_group: object = None  # the same ranks over gloo; needed with `group`
 
 
 @contextmanager
-def forced_grain(heads_per_wave, split_queries):
+def forced_grain(heads_per_wave, split_queries, taper=False):
     """The cost model pipelines only large calls; tests need it on small ones."""
 
     def schedules(problem, strategy, degree, *_):
-        return [Schedule(strategy, degree, heads_per_wave, split_queries)]
+        return [Schedule(strategy, degree, heads_per_wave, split_queries, taper)]
 
     planning.prepare.cache_clear()
     with mock.patch.object(choose, "_schedules", schedules):
@@ -89,13 +91,13 @@ def check(case, device, seed=0):
     k, v = (draw(case.batch, keys.seq_len, case.heads[1], dim) for dim in case.dims)
     inputs = [q, k, v, *([draw(case.heads[0]).float()] if case.sinks else [])]
     positions = case.layout.positions()
-    holders = _summed(torch.zeros(q.shape[1]).index_fill(0, positions, 1).to(device), case).cpu()
+    holders = _summed(torch.zeros(q.shape[1]).index_fill(0, positions, 1), case)
     # A replicated row's gradient is the sum over ranks: one rank gets all of it, but not always the same one.
     share = (holders[positions] == 1) | (positions % dist.get_world_size(case.group) == dist.get_rank(case.group))
     out, lse, gradients = _sharded(case, inputs, dout[:, positions] * share[:, None, None], device)
-    whole_out = torch.zeros(dout.shape, dtype=torch.float64, device=device)
-    whole_out[:, positions] = out.double() / holders[positions, None, None].to(device)
-    got = [_summed(x.double(), case) for x in (whole_out, *gradients)]
+    whole_out = torch.zeros(dout.shape, dtype=torch.float64)
+    whole_out[:, positions] = out.cpu().double() / holders[positions, None, None]
+    got = [_summed(x.cpu().double(), case) for x in (whole_out, *gradients)]
 
     in_float64, softcap = ([x.double() for x in inputs], dout.double()), case.options.get("softcap", 0.0)
     exact_lse, exact = _single_device(case, *in_float64, partial(oracle.plain_attention, softcap=softcap))
@@ -155,9 +157,15 @@ def _single_device(case, inputs, dout, attention):
     return lse, [out.detach(), *gradients]
 
 
+@cache
+def host_group():
+    """The tests' own sums go over gloo: NCCL is slow where ranks share a GPU."""
+    return dist.new_group(backend="gloo", timeout=timedelta(seconds=180))
+
+
 def _summed(x, case):
-    x = x.contiguous()
-    dist.all_reduce(x, group=case.group)
+    x = x.cpu().contiguous()
+    dist.all_reduce(x, group=case.host_group or host_group())
     return x
 
 

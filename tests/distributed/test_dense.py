@@ -59,6 +59,13 @@ def test_pipelined_waves(device, backend, heads_per_wave):
     check(Case(Layout.zigzag(70), options, heads=(4 * SIZE, 2 * SIZE), grain=(heads_per_wave, True)), device)
 
 
+@pytest.mark.parametrize("strategy", ["ring", "gather"])
+def test_waves_of_kv_heads_without_a_head_exchange(device, strategy):
+    check(
+        Case(Layout.zigzag(48 * SIZE), {"strategy": strategy, "causal": True}, heads=(12, 3), grain=(4, True)), device
+    )
+
+
 @every_strategy
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32 if ON_GPU else torch.bfloat16], ids=str)
 def test_other_dtypes(device, strategy, dtype):
@@ -114,7 +121,7 @@ def test_error_does_not_grow_with_the_ring(device):
 @needs_ranks(3, 4, 6, 8)
 def test_a_group_that_is_a_subset_of_the_world(device):
     members = [0, 2, SIZE - 1][: 2 + (SIZE > 3)]
-    group = dist.new_group(members, timeout=timedelta(seconds=120))
+    group, over_gloo = (dist.new_group(members, timedelta(seconds=120), backend) for backend in (None, "gloo"))
     modules = [SPAttention(group, strategy=strategy, causal=True) for strategy in ("ring", "ulysses")]
     layout = Layout.zigzag(8, group)
     q, k, v = counting_inputs(8, device)
@@ -122,7 +129,7 @@ def test_a_group_that_is_a_subset_of_the_world(device):
         with pytest.raises(ValueError, match="not a member"):
             modules[0](q, k, v, layout)
         return
-    check(Case(Layout.zigzag(29, group), {"causal": True}, group=group), device)
+    check(Case(Layout.zigzag(29, group), {"causal": True}, group=group, host_group=over_gloo), device)
     for module in map(copy.deepcopy, modules):
         out = module(*map(layout.shard, (q, k, v)), copy.deepcopy(layout))
         assert_values(layout.gather(out), torch.arange(8)[:, None, None] / 2)

@@ -43,7 +43,7 @@ def random_case(rng):
         documents=documents,
         key_mask=random_key_mask(rng, batch, heads[0], (kv_layout or layout).seq_len) if masked else None,
         sinks=rng.random() < 0.25,
-        grain=rng.choice([None, (heads[0], True), (max(heads[0] // 3, 1), rng.random() < 0.5)]),
+        grain=rng.choice([None, (heads[0], True), (max(heads[0] // 3, 1), rng.random() < 0.5), (2, True, True)]),
     )
 
 
