@@ -10,6 +10,7 @@ import torch
 
 from sp_attn import Layout
 from sp_attn.balance import balanced
+from sp_attn.bench.workloads import WORKLOADS
 from sp_attn.layout import _place
 from tests.random_cases import cuts, random_layout
 
@@ -44,21 +45,60 @@ MIXES = {
 
 
 @pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("size", [2, 3, 8, 20])
 @pytest.mark.parametrize("seed", range(10))
-def test_balanced_evens_out_causal_work_and_tokens(mix, seed):
+def test_balanced_evens_out_causal_work_and_tokens(mix, size, seed):
     rng = random.Random(seed)
     lengths = MIXES[mix](rng)
     rng.shuffle(lengths)
     boundaries = tuple(accumulate(lengths, initial=0))
     keys_seen = torch.cat([torch.arange(1, length + 1) for length in lengths])
-    owned = balanced(boundaries, 8).owned
+    owned = balanced(boundaries, size).owned
     work = [sum(keys_seen[start:stop].sum().item() for start, stop in ranges) for ranges in owned]
     tokens = [sum(stop - start for start, stop in ranges) for ranges in owned]
-    assert max(work) <= 1.05 * sum(work) / 8
-    assert max(tokens) <= 1.05 * sum(tokens) / 8
+    assert max(work) <= 1.05 * sum(work) / size
+    assert max(tokens) <= 1.05 * sum(tokens) / size
     for start, stop in pairwise(boundaries):
-        if stop - start <= boundaries[-1] / 8 / 32:
+        if stop - start <= boundaries[-1] / size / 32:
             assert any(low <= start and stop <= high for ranges in owned for low, high in ranges), "a short one is cut"
+
+
+def owners_by_document(boundaries, size):
+    owner = torch.full((boundaries[-1],), -1)
+    for rank, ranges in enumerate(balanced(boundaries, size).owned):
+        for start, stop in ranges:
+            owner[start:stop] = rank
+    return [owner[start:stop] for start, stop in pairwise(boundaries)]
+
+
+@pytest.mark.parametrize(("documents", "size"), [(1, 8), (2, 8), (4, 8), (8, 8), (24, 8), (2, 6), (128, 1024)])
+def test_balanced_gives_equal_documents_their_own_neighbouring_ranks(documents, size):
+    for owners in owners_by_document(tuple(range(0, 960 * documents + 1, 960)), size):
+        ranks = owners.unique().tolist()
+        assert ranks == [*range(ranks[0], ranks[0] + max(size // documents, 1))]
+
+
+def test_balanced_cuts_nothing_where_whole_documents_are_even_enough():
+    lengths = [length for length in (500, 300, 100, 70) for _ in range(8)]
+    for owners in owners_by_document(tuple(accumulate(lengths, initial=0)), 8):
+        assert len(owners.unique()) == 1
+
+
+def test_balanced_spreads_a_long_document_no_wider_than_balance_needs():
+    documents = owners_by_document(WORKLOADS["packed-128k"].cu_seqlens, 8)
+    longest = max(documents, key=len)
+    # Five ranks would be over the mean work even if they filled up with the cheapest tokens there are.
+    work = torch.cat([torch.full((len(owners),), len(owners) + 1) for owners in documents]).sort().values
+    filling = 5 * len(work) // 8 - len(longest)
+    assert work[:filling].sum() + work[-len(longest) :].sum() > 1.03 * 5 * work.sum() / 8
+    assert longest.unique().tolist() == [*range(6)]
+
+    def keys_received(rank):
+        held = [(owners == rank).nonzero() for owners in documents]
+        return sum(rows.max().item() + 1 - len(rows) for rows in held if len(rows))
+
+    # Cut over all ranks, the three longest documents alone would bring a rank 57,344.
+    assert max(map(keys_received, range(8))) < len(longest)
 
 
 def test_layouts_are_immutable_values():
