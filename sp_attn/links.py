@@ -1,8 +1,19 @@
 """The speed of the links between ranks, which `auto` plans for."""
 
-import math
+import os
+import sys
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from sp_attn.json_file import Node, read_json
+
+PROFILE_VERSION = 1
+
+
+def _is_finite_number(value: Any) -> bool:
+    return not isinstance(value, bool) and isinstance(value, Real) and abs(value) <= sys.float_info.max
 
 
 @dataclass(frozen=True)
@@ -13,12 +24,15 @@ class Link:
     bandwidth: float
 
     def __post_init__(self) -> None:
-        if not isinstance(self.latency, Real) or not 0 <= self.latency < math.inf:
+        if not _is_finite_number(self.latency) or self.latency < 0:
             raise ValueError(f"latency must be a number of seconds, 0 or more; got {self.latency!r}")
-        if not isinstance(self.bandwidth, Real) or not 0 < self.bandwidth < math.inf:
+        if not _is_finite_number(self.bandwidth) or self.bandwidth <= 0:
             raise ValueError(f"bandwidth must be a positive number of bytes per second; got {self.bandwidth!r}")
         object.__setattr__(self, "latency", float(self.latency))
         object.__setattr__(self, "bandwidth", float(self.bandwidth))
+
+    def __str__(self) -> str:
+        return f"{self.latency * 1e6:,.1f} us + {self.bandwidth / 1e9:.4g} GB/s"
 
 
 @dataclass(frozen=True)
@@ -33,5 +47,31 @@ class Links:
         for name in ("intra", "inter"):
             if not isinstance(getattr(self, name), Link):
                 raise TypeError(f"{name} must be a Link(latency, bandwidth); got {getattr(self, name)!r}")
-        if not isinstance(self.ranks_per_node, int) or self.ranks_per_node < 1:
+        if type(self.ranks_per_node) is not int or self.ranks_per_node < 1:
             raise ValueError(f"ranks_per_node must be an integer, 1 or more; got {self.ranks_per_node!r}")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Links":
+        """Read a profile, as `python -m sp_attn.bench --measure-links FILE` writes it."""
+        return read_json(Path(path).expanduser(), "a link profile", _parse_profile)
+
+
+def _parse_profile(profile: Node) -> Links:
+    version = profile.required("version")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"version must be the integer {PROFILE_VERSION}; got {version!r}")
+    if version > PROFILE_VERSION:
+        raise ValueError(
+            f"version is {version}, but this sp_attn reads version {PROFILE_VERSION}; upgrade sp_attn, or write the "
+            "profile again with `-m sp_attn.bench --measure-links FILE`"
+        )
+    intra, inter = (_parse_link(profile.child(name)) for name in ("intra", "inter"))
+    return Links(intra, inter, profile.required("ranks_per_node"))
+
+
+def _parse_link(link: Node) -> Link:
+    latency, bandwidth = link.required("latency"), link.required("bandwidth")
+    try:
+        return Link(latency, bandwidth)
+    except ValueError as error:  # which starts with the field's name
+        raise ValueError(f"{link.key}.{error}") from None

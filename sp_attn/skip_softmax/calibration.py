@@ -1,6 +1,5 @@
 """The sparsity curves that ModelOpt writes into a checkpoint's `config.json`."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from sp_attn.json_file import Node, parse_json, read_json
 from sp_attn.skip_softmax.controls import checked_curve
 
 SECTION = "sparse_attention_config"
@@ -38,7 +38,7 @@ class SkipCalibration:
         """
         if isinstance(folder_or_dict, Mapping):
             config = folder_or_dict if SECTION in folder_or_dict else {SECTION: folder_or_dict}
-            curves = {FIRST_EXPERT: _parse(config, "the calibration dict")}
+            curves = {FIRST_EXPERT: parse_json(config, "the calibration dict", _find_curve)}
         elif isinstance(folder_or_dict, str | os.PathLike):
             curves = _read_checkpoint(Path(folder_or_dict).expanduser())
         else:
@@ -77,42 +77,17 @@ def _read_checkpoint(path: Path) -> dict[str, Curve | None]:
         return curves
     file = path / "config.json" if path.is_dir() else path
     if not os.path.lexists(file):
-        raise ValueError(
-            f"found neither {first} nor {file}; pass the local folder of a pipeline or of its transformer"
-        )
+        raise ValueError(f"found neither {first} nor {file}; pass the local folder of a pipeline or of its transformer")
     expert = SECOND_EXPERT if file.absolute().parent.name == SECOND_EXPERT else FIRST_EXPERT
     return {expert: _read(file)}
 
 
 def _read(file: Path) -> Curve | None:
-    try:
-        config = json.loads(file.read_bytes())  # given bytes, json detects a BOM and UTF-16
-    except (OSError, ValueError) as error:
-        raise ValueError(f"{file}: cannot read {SECTION} from it as JSON: {error}") from error
-    return _parse(config, str(file))
+    return read_json(file, SECTION, _find_curve)
 
 
-def _parse(config: object, source: str) -> Curve | None:
-    try:
-        return _find_curve(_Node(config, "").child(SECTION))
-    except ValueError as error:
-        raise ValueError(f"{source}: {error}") from None
-
-
-class _Node:
-    """A JSON object that knows its dotted key, for error messages. A missing one is empty."""
-
-    def __init__(self, value: object, key: str) -> None:
-        if value is not None and not isinstance(value, Mapping):
-            raise ValueError(f"{key or 'the top level'} must be a JSON object; got {value!r:.60}")
-        self.fields: Mapping[str, Any] = value or {}
-        self.key = key
-
-    def child(self, name: str) -> "_Node":
-        return _Node(self.fields.get(name), f"{self.key}.{name}" if self.key else name)
-
-
-def _find_curve(section: _Node) -> Curve | None:
+def _find_curve(config: Node) -> Curve | None:
+    section = config.child(SECTION)
     group = _find_group(section.child("config_groups"))
     scale = group.child(SCALE) if group.child(SCALE).fields else section.child(SCALE)
     formula = scale.fields.get("formula")
@@ -130,8 +105,8 @@ def _find_curve(section: _Node) -> Curve | None:
     return Curve(*checked_curve(pair.key, a, b), tuple(ignore))
 
 
-def _find_group(groups: _Node) -> _Node:
+def _find_group(groups: Node) -> Node:
     for group in map(groups.child, groups.fields):
         if group.fields.get("algorithm") == "skip_softmax" or group.fields.get(SCALE):
             return group
-    return _Node(None, groups.key)
+    return Node(None, groups.key)
