@@ -1,0 +1,3 @@
+from sp_attn.plan.cli import main
+
+raise SystemExit(main())
