@@ -1,5 +1,6 @@
 """`Layout`: which tokens each rank holds."""
 
+from ast import literal_eval
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,9 +13,10 @@ from torch import Tensor
 from sp_attn import balance, placement
 from sp_attn.checks import document_boundaries, integer, integers
 from sp_attn.comm import tokens
-from sp_attn.comm.group import Group, GroupLike, GroupRef
+from sp_attn.comm.group import Group, GroupLike, GroupRef, group_named
 from sp_attn.placement import Placement
 from sp_attn.ranges import Range, Ranges
+from sp_attn.tracing import constant_while_tracing, text_as_tensor
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,10 +30,15 @@ class Layout:
     _kind: str
     _argument: Any = field(hash=False)
     _group: GroupRef
+    _recipe: str = field(init=False, compare=False)  # all of the above
+    # The recipe as an input of a compiled graph, so that one graph serves all layouts.
+    _recipe_tensor: Tensor = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         if (size := self._group.known_size()) is not None:
             _place(self._kind, self._argument, size)
+        recipe = repr((self.seq_len, self._kind, self._argument, self._group.name))
+        vars(self).update(_recipe=recipe, _recipe_tensor=text_as_tensor(recipe))
 
     @classmethod
     def contiguous(cls, seq_len: int, group: GroupLike = None) -> "Layout":
@@ -101,11 +108,32 @@ class Layout:
         return torch.cat([torch.arange(*run) for run in self._held() or ((0, 0),)])
 
     def _held(self) -> Ranges:
+        return _traced_held(self._recipe) if torch.compiler.is_compiling() else self._find_held()
+
+    def _find_held(self) -> Ranges:
         group = self._group.resolve()
         return _place(self._kind, self._argument, group.size).held(group.rank)
 
     def __repr__(self) -> str:
         return _describe(self._kind, self._argument)
+
+
+def layout_from_recipe(recipe: str) -> Layout:
+    return _rebuilt(recipe, group_named(_parsed(recipe)[3]))  # a name may pass to a new group
+
+
+_parsed = lru_cache(maxsize=64)(literal_eval)
+
+
+@lru_cache(maxsize=64)
+def _rebuilt(recipe: str, group: GroupLike) -> Layout:
+    seq_len, kind, argument, _ = _parsed(recipe)
+    return Layout(seq_len, kind, argument, GroupRef(group))
+
+
+@constant_while_tracing
+def _traced_held(recipe: str) -> Ranges:
+    return layout_from_recipe(recipe)._find_held()
 
 
 def placement_in(layout: Layout, group: Group, name: str) -> Placement:

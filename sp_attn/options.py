@@ -1,7 +1,8 @@
 """`SPAttention`'s constructor arguments, validated."""
 
 import math
-from dataclasses import dataclass, fields
+from ast import literal_eval
+from dataclasses import astuple, dataclass, fields
 from functools import cached_property
 from numbers import Real
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from sp_attn.backends.select import BACKEND_NAMES
 from sp_attn.checks import integer, integers
 from sp_attn.compatibility import Trait, refuse_conflicts
-from sp_attn.links import Links
+from sp_attn.links import Link, Links
 from sp_attn.skip_softmax import SkipSoftmax
 
 STRATEGIES = ("auto", "ulysses", "ring", "gather", "hybrid")
@@ -36,6 +37,8 @@ class Options:
 
         _check_name("strategy", self.strategy, STRATEGIES)
         _check_name("backend", self.backend, ("auto", *BACKEND_NAMES))
+        for name in ("strategy", "backend"):  # a member of a string enum equals its value, but prints otherwise
+            normalise(name, str.__str__(getattr(self, name)))
         normalise("ulysses_degree", _degree(self.strategy, self.ulysses_degree))
         normalise("causal", flag("causal", self.causal))
         normalise("deterministic", flag("deterministic", self.deterministic))
@@ -49,11 +52,19 @@ class Options:
             raise TypeError(f"skip_softmax must be a SkipSoftmax(threshold=...) or None; got {self.skip_softmax!r}")
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self.recipe)
 
     @cached_property
-    def _hash(self) -> int:  # of numbers alone, so that it survives pickling
-        return hash((len(self.strategy), len(self.backend), self.causal, self.window_size, self.softcap))
+    def recipe(self) -> str:
+        """All values as one string, which is quick to hash and which a compiled graph can hold."""
+        return repr(astuple(self))
+
+    @classmethod
+    def from_recipe(cls, recipe: str) -> "Options":
+        values = dict(zip((field.name for field in fields(cls)), literal_eval(recipe), strict=True))
+        skip, (intra, inter, *rest) = values["skip_softmax"], values["links"]
+        values.update(skip_softmax=skip and SkipSoftmax(*skip), links=Links(Link(*intra), Link(*inter), *rest))
+        return cls(**values)
 
     @cached_property
     def printed(self) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """From a call's arguments to a `Request`: validated, free of tensors, and the same on every rank."""
 
-import hashlib
-from functools import cache, lru_cache
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from sp_attn.compatibility import Trait, refuse_conflicts
 from sp_attn.errors import UnsupportedError
 from sp_attn.layout import Layout, placement_in
 from sp_attn.options import Options
-from sp_attn.placement import Placement
+from sp_attn.placement import Placement, from_lengths
 
 
 class Arguments(NamedTuple):
@@ -34,6 +34,14 @@ class Arguments(NamedTuple):
     timestep: float | Tensor | None = None
     tag: Any = None
     return_lse: bool = False
+    traced_gradients: str | None = None  # `gradients()` as the compiler saw it; its graphs run without autograd
+
+    def gradients(self) -> str:
+        """The names of the inputs that autograd will ask about."""
+        if self.traced_gradients is not None:
+            return self.traced_gradients
+        tensors = {"q": self.q, "k": self.k, "v": self.v, "sinks": self.sinks} if torch.is_grad_enabled() else {}
+        return ", ".join([name for name, x in tensors.items() if x is not None and x.requires_grad])
 
 
 class Form(NamedTuple):
@@ -53,7 +61,8 @@ class Form(NamedTuple):
     skipping: bool  # skip-softmax is on and its gate open
 
 
-class Request(NamedTuple):
+@dataclass(frozen=True)
+class Request:
     form: Form
     selection: Selection
     batch: int
@@ -61,11 +70,19 @@ class Request(NamedTuple):
     keys: Placement | None
     boundaries: tuple[int, ...] | None
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.form, self.batch, self.queries, self.keys, self.boundaries))
+
 
 def describe(options: Options, group: Group, call: Arguments) -> Request:
+    """Whatever this reads of a call must be part of `admission._signature`, by which results are remembered."""
     q, k, v, key_mask, sinks = call.q, call.k, call.v, call.key_mask, call.sinks
     batch, rows, heads, head_dim, key_rows, kv_heads, value_dim = _shapes(q, k, v)
-    _refuse_unused(options, call)
+    refuse_unavailable(call)
     queries = None if call.layout is None else placement_in(call.layout, group, "layout")
     keys = queries if call.kv_layout is None else placement_in(call.kv_layout, group, "kv_layout")
     if queries is not None:
@@ -74,16 +91,15 @@ def describe(options: Options, group: Group, call: Arguments) -> Request:
         _check_tokens("k", key_rows, "layout" if call.kv_layout is None else "kv_layout", keys, group)
     if sinks is not None:
         _check_sinks(sinks, q)
-    needs_gradients = (
-        q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
-    )
+    if queries is None and group.size == 1:
+        queries, keys = from_lengths((rows,), 1), keys or from_lengths((key_rows,), 1)
     form = Form(
         *(options, q.device, q.dtype, heads, kv_heads, head_dim, value_dim),
         mask_heads=None if key_mask is None else _mask_heads(key_mask, q, k),
         has_documents=call.cu_seqlens is not None,
         has_kv_layout=call.kv_layout is not None,
-        gradients=needs_gradients and torch.is_grad_enabled(),
-        skipping=_is_skipping(options, call.timestep),
+        gradients=bool(call.gradients()),
+        skipping=is_skipping(options, call.timestep),
     )
     selection = decide(form, group.size)
     boundaries = None if call.cu_seqlens is None else document_boundaries(call.cu_seqlens)
@@ -130,50 +146,6 @@ def decide(form: Form, size: int) -> Selection:
     if options.skips and not form.skipping:
         return select(options.backend, needs._replace(features=features & ~Feature.SKIP_SOFTMAX))
     return selection
-
-
-def agreed_fields(request: Request, call: Arguments) -> dict[str, str]:
-    """Everything that must be the same on all ranks, by the name that an error gives it."""
-    form, (forward, backward, _) = request.form, request.selection
-    tensors = {"q": call.q, "k": call.k, "v": call.v, "sinks": call.sinks}
-    requiring = [name for name, x in tensors.items() if form.gradients and x is not None and x.requires_grad]
-    return {
-        **form.options.printed,
-        "backend in use": forward.backend.name + (f" (backward: {backward.backend.name})" if backward else ""),
-        "device": form.device.type,
-        "dtype": str(form.dtype),
-        "batch size (q.shape[0])": str(request.batch),
-        "heads (q.shape[2])": str(form.heads),
-        "kv_heads (k.shape[2])": str(form.kv_heads),
-        "head_dim (q.shape[3])": str(form.head_dim),
-        "value head_dim (v.shape[3])": str(form.value_dim),
-        "layout": request.queries.summary if request.queries else "None",
-        "kv_layout": request.keys.summary if request.keys and form.has_kv_layout else "None",
-        "key_mask": "None" if form.mask_heads is None else f"a mask for {form.mask_heads} head(s)",
-        "cu_seqlens": _printed(request.boundaries),
-        "sinks": "None" if call.sinks is None else "given",
-        "requires_grad": ", ".join(requiring) or "no gradients",
-        "timestep": "None" if call.timestep is None else f"{float(call.timestep):.6g}",
-        "skip_softmax active": str(form.skipping),
-        "return_lse": str(bool(call.return_lse)),
-        "tag": _printed(_plain(call.tag)),
-    }
-
-
-def _printed(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 120 else f"{text[:100]} ... (digest {hashlib.sha1(text.encode()).hexdigest()[:16]})"
-
-
-def _plain(value: Any) -> Any:
-    """A value that prints alike on all ranks if it is equal on all: no devices, and no hash order."""
-    if isinstance(value, dict):
-        return sorted(((_plain(key), _plain(item)) for key, item in value.items()), key=repr)
-    if isinstance(value, set | frozenset):
-        return sorted(map(_plain, value), key=repr)
-    if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
-    return value.tolist() if hasattr(value, "tolist") else value
 
 
 @cache
@@ -256,18 +228,18 @@ def _check_sinks(sinks: Tensor, q: Tensor) -> None:
         )
 
 
-def _refuse_unused(options: Options, call: Arguments) -> None:
+def refuse_unavailable(call: Arguments) -> None:
     if call.gate is not None:
         raise UnsupportedError("gate belongs to video sparse attention (sparse=...); drop it for dense attention")
     if call.cache is not None:
         raise UnsupportedError("cache is not available in this release; pass all keys and values, with kv_layout")
-    if call.timestep is not None and options.skip_softmax is None:
-        raise ValueError("timestep only drives the gate of skip_softmax; drop it, or pass skip_softmax=...")
 
 
-def _is_skipping(options: Options, timestep: float | Tensor | None) -> bool:
+def is_skipping(options: Options, timestep: float | Tensor | None) -> bool:
     skip = options.skip_softmax
     if skip is None:
+        if timestep is not None:
+            raise ValueError("timestep only drives the gate of skip_softmax; drop it, or pass skip_softmax=...")
         return False
     if timestep is None and skip.is_configured and skip.is_gated:
         raise ValueError(

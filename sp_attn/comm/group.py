@@ -1,9 +1,10 @@
 """Process groups, looked up when they are used."""
 
 import os
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
 from torch import Tensor
@@ -30,6 +31,8 @@ class Group(NamedTuple):
 
 
 _ALONE = Group(None, 0, 1)
+_OUTSIDE: Any = dist.GroupMember.NON_GROUP_MEMBER
+_DEFAULT_NAME, _OUTSIDE_NAME, _NO_NAME = "<default>", "<not a member>", "<unnamed>"
 
 
 @dataclass(frozen=True)
@@ -37,44 +40,59 @@ class GroupRef:
     """A user's `group` argument. Copies share it, since process groups cannot be copied."""
 
     group: GroupLike
+    handle: dist.ProcessGroup | None = field(init=False, compare=False)  # None: the default group at the time of use
+    name: str = field(init=False, compare=False)  # what a compiled graph holds in place of the group
 
     def __post_init__(self) -> None:
-        group = self.group
-        if isinstance(group, DeviceMesh):
-            if group.ndim != 1:
-                raise ValueError(f"group is a {group.ndim}-D DeviceMesh; pass one dimension, as in mesh['sp']")
-        elif not (group is None or isinstance(group, dist.ProcessGroup) or _is_non_member(group)):
-            raise TypeError(f"group must be a ProcessGroup, a 1-D DeviceMesh or None; got {group!r}")
+        handle = self.group
+        if isinstance(handle, DeviceMesh):
+            if handle.ndim != 1:
+                raise ValueError(f"group is a {handle.ndim}-D DeviceMesh; pass one dimension, as in mesh['sp']")
+            handle = _OUTSIDE if handle.get_coordinate() is None else handle.get_group()
+        elif isinstance(handle, int) and handle == _OUTSIDE:
+            handle = _OUTSIDE
+        elif not (handle is None or isinstance(handle, dist.ProcessGroup)):
+            raise TypeError(f"group must be a ProcessGroup, a 1-D DeviceMesh or None; got {handle!r}")
+        vars(self).update(handle=handle, name=_name_of(handle))
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
 
+    def __reduce__(self) -> tuple:
+        return GroupRef, (self.group,)
+
     def known_size(self) -> int | None:
         """The size if it is settled already, which lets a constructor report mistakes early."""
-        if self.group is None:
+        if self.handle is None:
             return dist.get_world_size() if dist.is_initialized() else None
-        return self.resolve().size if self._is_member() else None
+        return None if self.handle is _OUTSIDE else self.handle.size()
 
     def resolve(self) -> Group:
-        handle = self.group
+        handle = self.handle
         if handle is None:
             handle = dist.group.WORLD
             if handle is None:
                 return _alone()
-        elif not self._is_member():
+        elif handle is _OUTSIDE:
             raise ValueError("this rank is not a member of `group`; only its members may use it")
-        elif isinstance(handle, DeviceMesh):
-            handle = handle.get_group()
         return Group(handle, handle.rank(), handle.size())
 
-    def _is_member(self) -> bool:
-        if isinstance(self.group, DeviceMesh):
-            return self.group.get_coordinate() is not None
-        return not _is_non_member(self.group)
+
+def _name_of(handle: dist.ProcessGroup | None) -> str:
+    if handle is None or handle is _OUTSIDE:
+        return _DEFAULT_NAME if handle is None else _OUTSIDE_NAME
+    with suppress(RuntimeError):  # a group that was built by hand may have none
+        return handle.group_name or _NO_NAME
+    return _NO_NAME
 
 
-def _is_non_member(group: object) -> bool:
-    return isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER
+def group_named(name: Any) -> dist.ProcessGroup | None:
+    """The inverse of `GroupRef.name`."""
+    if name == _NO_NAME:
+        raise ValueError("torch.compile needs a group made by dist.new_group or a DeviceMesh; this one has no name")
+    if name in (_DEFAULT_NAME, _OUTSIDE_NAME):
+        return None if name == _DEFAULT_NAME else _OUTSIDE
+    return dist.distributed_c10d._resolve_process_group(name)  # PyTorch has no public lookup
 
 
 def _alone() -> Group:

@@ -6,31 +6,56 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from sp_attn import capture
 from sp_attn.comm.group import Group
 from sp_attn.errors import UnsupportedError
 from sp_attn.runners import ulysses
 from sp_attn.runners.program import Program
 from sp_attn.runners.ring import Attended, Shared
 
+LSE_HAS_NO_GRADIENT = "cannot backpropagate through the LSE of return_lse=True; use lse.detach()"
+
 
 def run(
-    program: Program,
-    group: Group,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_mask: Tensor | None,
-    sinks: Tensor | None,
-    with_lse: bool,
+    program: Program, shared: Shared, q: Tensor, k: Tensor, v: Tensor, with_lse: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """`key_mask` is that of all keys. The LSE is None unless asked for."""
-    if q.is_cuda and q.device.index != torch.cuda.current_device():
-        with torch.cuda.device(q.device):  # Triton launches on the current device
-            return run(program, group, q, k, v, key_mask, sinks, with_lse)
+    """The LSE is None unless asked for."""
     if program.selection.backward:
-        return _Attention.apply(q, k, v, sinks, key_mask, program, group, with_lse)
-    shared = Shared(group, key_mask, sinks)
-    return ulysses.forward(program, shared, _aligned(q), _aligned(k), _aligned(v), with_lse, None)
+        return _Attention.apply(q, k, v, shared.sinks, shared.key_mask, program, shared.group, with_lse)
+    return forward(program, shared, q, k, v, with_lse, None)
+
+
+def forward(
+    program: Program, shared: Shared, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, kept: list[Attended] | None
+) -> tuple[Tensor, Tensor | None]:
+    """`ulysses.forward`, for any strides and whichever device is current."""
+    if q.is_cuda and q.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(q.device):  # Triton launches on the current device
+            return forward(program, shared, q, k, v, with_lse, kept)
+    capture.note_pass(program, "forward with return_lse" if with_lse else "forward", q)
+    return ulysses.forward(program, shared, _aligned(q), _aligned(k), _aligned(v), with_lse, kept)
+
+
+def backward(
+    program: Program, shared: Shared, kept: list[Attended], dout: Tensor, keys: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """`ulysses.backward`, likewise. Autograd has already made the device current."""
+    if device := autocast_device(dout):
+        with torch.autocast(device, enabled=False):
+            return backward(program, shared, kept, dout, keys)
+    capture.note_pass(program, "backward", dout)
+    return ulysses.backward(program, shared, kept, _aligned(dout), keys)
+
+
+def autocast_device(x: Any) -> str | None:
+    """The type of x's device if autocast is on there. It must be off inside, where it would round our fp32 sums."""
+    if not isinstance(x, Tensor):
+        return None
+    if x.is_cuda or x.is_cpu:
+        device = "cuda" if x.is_cuda else "cpu"
+    elif not torch.amp.is_autocast_available(device := x.device.type):
+        return None
+    return device if torch.is_autocast_enabled(device) else None
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -56,8 +81,7 @@ class _Attention(torch.autograd.Function):
         with_lse: bool,
     ) -> tuple[Tensor, Tensor | None]:
         kept: list[Attended] = []
-        shared = Shared(group, key_mask, sinks)
-        result = ulysses.forward(program, shared, _aligned(q), _aligned(k), _aligned(v), with_lse, kept)
+        result = forward(program, Shared(group, key_mask, sinks), q, k, v, with_lse, kept)
         ctx.program, ctx.group, ctx.keys = program, group, k.shape[1]
         ctx.save_for_backward(key_mask, sinks, *(tensor for wave in kept for tensor in wave))
         ctx.set_materialize_grads(False)  # so that a gradient of the LSE can be told from none
@@ -67,9 +91,9 @@ class _Attention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if dlse is not None:
-            raise UnsupportedError("cannot backpropagate through the LSE of return_lse=True; use lse.detach()")
+            raise UnsupportedError(LSE_HAS_NO_GRADIENT)
         key_mask, sinks, *saved = ctx.saved_tensors
         width = len(Attended._fields)
         kept = [Attended(*saved[start : start + width]) for start in range(0, len(saved), width)]
         shared = Shared(ctx.group, key_mask, sinks)
-        return *ulysses.backward(ctx.program, shared, kept, _aligned(dout), ctx.keys), None, None, None, None
+        return *backward(ctx.program, shared, kept, dout, ctx.keys), None, None, None, None

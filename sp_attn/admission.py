@@ -1,0 +1,154 @@
+"""Admitting a call: validating it, or recalling that an equal one was valid, and agreeing on it with the group."""
+
+import hashlib
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from sp_attn import capture
+from sp_attn.checks import document_boundaries
+from sp_attn.comm import agreement, tokens
+from sp_attn.comm.group import Group, GroupRef
+from sp_attn.layout import Layout, placement_in
+from sp_attn.options import Options
+from sp_attn.placement import from_lengths
+from sp_attn.planning import prepare
+from sp_attn.request import Arguments, Request, describe, is_skipping
+from sp_attn.runners.program import Program
+from sp_attn.runners.ring import Shared
+
+_MOST_REMEMBERED = 512
+_VALID: dict[Hashable, Request] = {}
+
+
+class Settings(NamedTuple):
+    """All that a module is built with."""
+
+    group: GroupRef
+    options: Options
+    check: bool
+    timeout: float | None
+
+
+def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Request:
+    """`check` says whether to compare the call with the other ranks'. Without a layout they meet in any case."""
+    if group.size == 1 or not (check or call.layout is None):
+        return _validated(settings, group, call)
+    try:
+        if call.layout is None:
+            capture.refuse_exchange_of_lengths(call.q)
+        request = _validated(settings, group, call)
+        fields = _agreed_fields(request, call) if check else {}
+    except Exception as error:
+        agreement.report_failure(group, error, settings.timeout)
+        raise
+    if call.layout is not None:
+        agreement.agree(group, fields, None, settings.timeout)
+        return request
+    lengths = agreement.agree(group, fields, (call.q.shape[1], call.k.shape[1]), settings.timeout)
+    rows, keys = zip(*lengths, strict=True)
+    return replace(request, queries=from_lengths(rows, group.size), keys=request.keys or from_lengths(keys, group.size))
+
+
+def begin(settings: Settings, call: Arguments) -> tuple[Program, Shared]:
+    """All of a call that comes before its program runs, compiled or not."""
+    group = settings.group.resolve()
+    program, problem, _ = prepare(admit(settings, group, call, settings.check or call.tag is not None), group.rank)
+    key_mask = call.key_mask
+    if key_mask is not None:  # a byte per key: cheaper to share once than to send along with each block
+        key_mask = tokens.gather(key_mask if key_mask.ndim == 3 else key_mask.unsqueeze(1), problem.keys, group, 2)
+    return program, Shared(group, key_mask, call.sinks)
+
+
+def _validated(settings: Settings, group: Group, call: Arguments) -> Request:
+    boundaries = None
+    if call.cu_seqlens is not None:
+        capture.refuse_boundaries_on_device(call.cu_seqlens)
+        boundaries = document_boundaries(call.cu_seqlens)
+    try:
+        signature = _signature(settings, group, call, boundaries)
+        request = _VALID.get(signature)
+    except (AttributeError, TypeError):  # an argument of the wrong type, which `describe` names
+        signature = request = None
+    if request is None:
+        request = describe(settings.options, group, call._replace(cu_seqlens=boundaries))
+        if len(_VALID) >= _MOST_REMEMBERED:
+            _VALID.clear()  # cheaper than keeping an order of use; programs have a cache of their own
+        if signature is not None:
+            _VALID[signature] = request
+    return request
+
+
+def _signature(settings: Settings, group: Group, call: Arguments, boundaries: tuple[int, ...] | None) -> Hashable:
+    """All that `describe` depends on, in values that hash without running any Python."""
+    q, k, v, layout, kv_layout, key_mask, _, sinks, gate, cache, timestep, _, _, traced_gradients = call
+    if traced_gradients is None:
+        gradients = torch.is_grad_enabled() and (
+            q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
+        )
+    else:
+        gradients = bool(traced_gradients)
+    return (
+        (settings.options.recipe, group.rank, group.size, gradients, boundaries, gate is None, cache is None),
+        (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device),
+        None if layout is None else _layout_signature(layout, "layout", settings, group),
+        None if kv_layout is None else _layout_signature(kv_layout, "kv_layout", settings, group),
+        None if key_mask is None else _tensor_signature(key_mask),
+        None if sinks is None else _tensor_signature(sinks),
+        None if timestep is None else is_skipping(settings.options, timestep),
+    )
+
+
+def _layout_signature(layout: Layout, name: str, settings: Settings, group: Group) -> str:
+    if layout._group.handle is not settings.group.handle:  # signatures hold no group, so compare the two now
+        placement_in(layout, group, name)
+    return layout._recipe
+
+
+def _tensor_signature(x: Tensor) -> Hashable:
+    return x.shape, x.dtype, x.device
+
+
+def _agreed_fields(request: Request, call: Arguments) -> dict[str, str]:
+    """Everything that must be the same on all ranks, by the name that an error gives it."""
+    form, (forward, backward, _) = request.form, request.selection
+    return {
+        **form.options.printed,
+        "backend in use": forward.backend.name + (f" (backward: {backward.backend.name})" if backward else ""),
+        "device": form.device.type,
+        "dtype": str(form.dtype),
+        "batch size (q.shape[0])": str(request.batch),
+        "heads (q.shape[2])": str(form.heads),
+        "kv_heads (k.shape[2])": str(form.kv_heads),
+        "head_dim (q.shape[3])": str(form.head_dim),
+        "value head_dim (v.shape[3])": str(form.value_dim),
+        "layout": request.queries.summary if request.queries else "None",
+        "kv_layout": request.keys.summary if request.keys and form.has_kv_layout else "None",
+        "key_mask": "None" if form.mask_heads is None else f"a mask for {form.mask_heads} head(s)",
+        "cu_seqlens": _printed(request.boundaries),
+        "sinks": "None" if call.sinks is None else "given",
+        "requires_grad": call.gradients() or "no gradients",
+        "timestep": "None" if call.timestep is None else f"{float(call.timestep):.6g}",
+        "skip_softmax active": str(form.skipping),
+        "return_lse": str(bool(call.return_lse)),
+        "tag": _printed(_plain(call.tag)),
+    }
+
+
+def _printed(value: Any) -> str:
+    text = repr(value)
+    return text if len(text) <= 120 else f"{text[:100]} ... (digest {hashlib.sha1(text.encode()).hexdigest()[:16]})"
+
+
+def _plain(value: Any) -> Any:
+    """A value that prints alike on all ranks if it is equal on all: no devices, and no hash order."""
+    if isinstance(value, dict):
+        return sorted(((_plain(key), _plain(item)) for key, item in value.items()), key=repr)
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=repr)
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value

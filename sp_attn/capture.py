@@ -1,0 +1,48 @@
+"""The rules for a call whose kernels are being captured in a CUDA graph."""
+
+from collections import defaultdict
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from sp_attn.errors import UnsupportedError
+
+# A pass uploads its tables and compiles its kernels when it first runs, which a graph must not record.
+_WARM: defaultdict[str, WeakSet[object]] = defaultdict(WeakSet)
+# Replays read a program's tables, and nothing tells us when a graph is gone.
+_CAPTURED: set[object] = set()
+
+
+def is_capturing(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def note_pass(program: object, name: str, x: Tensor) -> None:
+    """To be called before each pass of a program over `x`."""
+    if is_capturing(x):
+        if program not in _WARM[name]:
+            raise UnsupportedError(
+                f"the {name} of this attention call cannot run for the first time during CUDA graph capture. Warm "
+                "up first: run it once just before the capture, with the same shapes, arguments and grad mode."
+            )
+        _CAPTURED.add(program)
+    elif program not in _WARM[name]:
+        _WARM[name].add(program)
+
+
+def refuse_exchange_of_lengths(q: Tensor) -> None:
+    if is_capturing(q):
+        raise UnsupportedError(
+            "CUDA graph capture on several ranks needs a layout, since without one the ranks exchange their lengths "
+            "on the host at each call; pass Layout.contiguous(seq_len) or Layout.from_lengths(lengths)"
+        )
+
+
+def refuse_boundaries_on_device(cu_seqlens: Any) -> None:
+    if is_capturing(cu_seqlens):
+        raise UnsupportedError(
+            "a CUDA graph is captured for fixed documents, and would ignore new values in a cu_seqlens on the GPU; "
+            "pass cu_seqlens as a list of ints"
+        )

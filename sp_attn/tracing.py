@@ -1,0 +1,42 @@
+"""What `torch.compile` needs from us, and its private hooks. Nothing here imports the compiler."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._library.effects import EffectType
+from torch._library.fake_impl import allocate_size
+
+Function = TypeVar("Function", bound=Callable)
+
+_TEXT_BLOCK = 256  # bytes; most texts then have one size, which spares a recompilation
+
+
+def constant_while_tracing(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which itself would import the whole compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def keep_in_order(operator: Any) -> None:
+    """Calls of a custom operator are never dropped, repeated or swapped."""
+    operator.register_effect(EffectType.ORDERED)
+
+
+def size_known_at_run_time() -> Any:
+    """For a fake kernel. The public `new_dynamic_size` would break the graph unless `fullgraph=True`."""
+    return allocate_size(torch.library.get_ctx()._shape_env)
+
+
+@lru_cache(maxsize=64)
+def text_as_tensor(text: str) -> Tensor:
+    """A graph is compiled anew for each string that it is given, but not for each tensor."""
+    padded = bytearray(text + " " * (-len(text) % _TEXT_BLOCK), "ascii")
+    with torch.inference_mode(False):  # it may be saved for a backward later
+        return torch.frombuffer(padded, dtype=torch.uint8)
+
+
+def tensor_as_text(x: Tensor) -> str:
+    return bytes(x.tolist()).decode("ascii").rstrip()
