@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sp_attn.json_file import Node, read_json
 
@@ -13,7 +13,7 @@ PROFILE_VERSION = 1
 
 
 def _is_finite_number(value: Any) -> bool:
-    return not isinstance(value, bool) and isinstance(value, Real) and abs(value) <= sys.float_info.max
+    return not isinstance(value, bool) and isinstance(value, Real) and abs(cast(float, value)) <= sys.float_info.max
 
 
 @dataclass(frozen=True)

@@ -134,9 +134,7 @@ def test_layouts_suit_the_mask(workload, auto, others):
         ("ulysses", "contiguous"),
         *((label, others) for label in ("ring", "gather", "hybrid-u2", "hybrid-u4")),
     ]
-    assert {variant.layout for variant in list_variants(WORKLOADS[workload], 8, layout="zigzag")} == {
-        "zigzag"
-    }
+    assert {variant.layout for variant in list_variants(WORKLOADS[workload], 8, layout="zigzag")} == {"zigzag"}
 
 
 def test_a_changed_workload_loses_its_name():
@@ -148,7 +146,7 @@ def test_a_changed_workload_loses_its_name():
 
 def test_every_flag_gets_through_torchrun():
     flags = [flag for action in build_parser()._actions for flag in action.option_strings]
-    assert {"--json", "--no-causal", "--nproc"} < set(flags)
+    assert {"--json", "--links", "--measure-links", "--no-causal", "--nproc"} < set(flags)
     for flag in set(flags) - {"--nproc"}:  # which replaces torchrun
         parsed = parse_torchrun_args(["--nproc-per-node", "8", "-m", "sp_attn.bench", flag, "1"])
         assert parsed.training_script_args == [flag, "1"]
@@ -163,6 +161,9 @@ def test_every_flag_gets_through_torchrun():
         ("--backend fa9", "fa9"),
         ("--strategies hybrid --nproc 3", "divisor"),
         ("--json no/such/folder/results.json", "does not exist"),
+        ("--links no-such-profile.json", "no-such-profile.json: cannot read"),
+        ("--measure-links links.json", "2 or more ranks"),
+        ("--measure-links links.json --nproc 2 --no-causal", "--causal has no effect"),
     ],
 )
 def test_bad_flags_name_the_fix(flags, message, capsys):
@@ -173,9 +174,12 @@ def test_bad_flags_name_the_fix(flags, message, capsys):
 
 
 def test_nproc_launches_ranks_and_reports_every_strategy(tmp_path):
+    slow = {"latency": 100.0, "bandwidth": 1e9}
+    links = {"ranks_per_node": 2, "intra": slow, "inter": slow}
+    (tmp_path / "links.json").write_text(json.dumps({"version": 1} | links))
     run = launch(
         *("-m", "sp_attn.bench", "--nproc", 4, "--tokens", 203, "--backward", "--rounds", 2),
-        *("--json", tmp_path / "results.json", "--trace", tmp_path / "traces"),
+        *("--json", tmp_path / "results.json", "--trace", tmp_path / "traces", "--links", tmp_path / "links.json"),
     )
     assert run.returncode == 0, run.stderr
     assert "not representative" in run.stdout
@@ -183,12 +187,14 @@ def test_nproc_launches_ranks_and_reports_every_strategy(tmp_path):
 
     document = json.loads((tmp_path / "results.json").read_text())
     assert (document["version"], document["world_size"], document["representative"]) == (1, 4, False)
+    assert document["links"] == links
     (result,) = document["results"]
     assert {row["strategy"] for row in result["rows"]} == {"auto", "ulysses", "ring", "gather", "hybrid-u2"}
     flops = 3.5 * 4 * 8 * 64 * 203 * 204 / 2
     trace = (tmp_path / "traces" / "small-custom-rank3.json").read_text()
     for row in result["rows"]:
         assert row["status"] == "ok"
+        assert row["plan"]["predicted_ms"] >= slow["latency"] * 1e3
         assert 0 < row["error"] < ERROR_LIMITS["fp32"]
         assert row["tflops_per_device"] == pytest.approx(flops / 4 / (row["ms"] / 1e3) / 1e12)
         assert row["efficiency"] == pytest.approx(result["one_device"]["ms"] / 4 / row["ms"])

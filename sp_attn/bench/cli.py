@@ -8,23 +8,27 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from rich.console import Console
 
-from sp_attn import SPAttention
-from sp_attn.bench.flags import add_workload_flags, chosen_workloads, output_file, output_folder, positive_int
+from sp_attn import Links, SPAttention
+from sp_attn.bench.flags import add_workload_flags, chosen_workloads, output_file, output_folder
 from sp_attn.bench.instruments import describe_machine, synchronize
+from sp_attn.bench.link_profile import CannotMeasure, measure_links, profile_lines
 from sp_attn.bench.measure import Benchmark
 from sp_attn.bench.report import print_result
 from sp_attn.bench.variants import STRATEGIES, list_variants
 from sp_attn.bench.workloads import SMALL, Workload
 from sp_attn.bench.world import init_world, shares_gpus
+from sp_attn.flag_types import link_profile, positive_int
 
 JSON_VERSION = 1
 GPU_WORKLOADS = ("llama-32k", "wan-480p")
+_MEASURE_LINKS_FLAGS = ("measure_links", "nproc", "rounds", "timeout")
 _LOG_WIDTH = 120  # of tables that go to a file or a pipe
 
 
@@ -41,6 +45,10 @@ def build_parser() -> argparse.ArgumentParser:
     add_workload_flags(parser)
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES)
     parser.add_argument("--backend", default="auto", help="kernel library, as SPAttention names it")
+    parser.add_argument("--links", type=link_profile, metavar="FILE", help="the link profile to plan for")
+    parser.add_argument(
+        "--measure-links", type=output_file, metavar="FILE", help="write this cluster's link profile, and stop"
+    )
     parser.add_argument("--rank-check", action="store_true", help="time with check=True")
     parser.add_argument("--rounds", type=positive_int, default=5, help="samples per strategy (default: 5)")
     parser.add_argument(
@@ -57,6 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.nproc is not None and "RANK" in os.environ:
         parser.error("--nproc starts the ranks itself; drop it when launching with torchrun")
     world_size = args.nproc or int(os.environ.get("WORLD_SIZE", "1"))
+    if args.measure_links is not None:
+        _check_measure_links(parser, args, world_size)
     try:
         workloads = chosen_workloads(args, [SMALL.name] if _caveat() else GPU_WORKLOADS)
         SPAttention(backend=args.backend)
@@ -68,12 +78,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _launch(args.nproc, _launch_parser().parse_known_args(argv)[1])
 
     device = init_world(args.timeout)
-    passed = _run(args, workloads, device)
+    passed = _write_link_profile(args, device) if args.measure_links else _run(args, workloads, device)
     # Wait for rank 0's report: torchrun stops every rank when one exits with an error.
     dist.all_reduce(torch.zeros(1, device=device))
     synchronize(device)
     dist.destroy_process_group()
     return 0 if passed else 1
+
+
+def _check_measure_links(parser: argparse.ArgumentParser, args: argparse.Namespace, world_size: int) -> None:
+    for name, value in vars(args).items():
+        if name not in _MEASURE_LINKS_FLAGS and value != parser.get_default(name):
+            parser.error(f"--measure-links runs no attention, so --{name.replace('_', '-')} has no effect; drop it")
+    if world_size < 2:
+        parser.error("--measure-links needs 2 or more ranks; launch it with torchrun, or add --nproc N")
 
 
 def _launch(ranks: int, argv: Sequence[str]) -> int:
@@ -99,18 +117,38 @@ def _caveat() -> str | None:
     return None
 
 
-def _run(args: argparse.Namespace, workloads: Sequence[Workload], device: torch.device) -> bool:
+def _start_report(machine: dict[str, str]) -> tuple[Console, Console]:
+    """Consoles for results and for progress, which print on rank 0 only."""
     leader, ranks = dist.get_rank() == 0, dist.get_world_size()
     width = None if sys.stdout.isatty() else _LOG_WIDTH
     console = Console(quiet=not leader, markup=False, highlight=False, width=width)
     log = Console(quiet=not leader, markup=False, highlight=False, stderr=True, style="dim")
-    machine = describe_machine(device)
     console.print(f"{ranks} rank(s) on {machine['device']}, {dist.get_backend()}, torch {machine['torch']}")
+    return console, log
+
+
+def _write_link_profile(args: argparse.Namespace, device: torch.device) -> bool:
+    console, log = _start_report(describe_machine(device))
+    try:
+        profile = measure_links(device, args.rounds, _caveat(), log.print)
+    except CannotMeasure as error:
+        log.print(f"error: {error}", style="red", soft_wrap=True)
+        return False
+    if dist.get_rank() == 0:
+        args.measure_links.write_text(json.dumps(profile, indent=1) + "\n")
+    console.print(*profile_lines(profile), f"Wrote {args.measure_links}", sep="\n", soft_wrap=True)
+    return True
+
+
+def _run(args: argparse.Namespace, workloads: Sequence[Workload], device: torch.device) -> bool:
+    leader, ranks = dist.get_rank() == 0, dist.get_world_size()
+    machine, links = describe_machine(device), args.links or Links()
+    console, log = _start_report(machine)
     if caveat := _caveat():
         console.print(f"{caveat} Results are checked, but timings are not representative.", style="yellow")
 
     benchmark = Benchmark(
-        device, dist.new_group([0]), args.backend, args.rank_check, args.rounds, args.trace, log.print
+        device, dist.new_group([0]), args.backend, links, args.rank_check, args.rounds, args.trace, log.print
     )
     document: dict[str, Any] = {
         "version": JSON_VERSION,
@@ -118,6 +156,7 @@ def _run(args: argparse.Namespace, workloads: Sequence[Workload], device: torch.
         "world_size": ranks,
         "representative": caveat is None,
         "rank_check": args.rank_check,
+        "links": asdict(links),
         "results": [],
     }
     passed = True

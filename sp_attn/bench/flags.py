@@ -8,14 +8,9 @@ import torch
 
 from sp_attn.bench.variants import LAYOUTS
 from sp_attn.bench.workloads import DTYPES, SMALL, WORKLOADS, Workload
+from sp_attn.flag_types import positive_int
 
 _SHAPE_FIELDS = ("tokens", "heads", "kv_heads", "head_dim", "batch", "dtype", "causal", "window", "backward")
-
-
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)
 
 
 def output_file(text: str) -> Path:

@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,13 +14,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sp_attn import UnsupportedError
+from sp_attn import Links, UnsupportedError
 from sp_attn.bench.check import ERROR_LIMITS, Reference
-from sp_attn.bench.instruments import MIB, Call, peak_bytes, spread, synchronize, write_trace
+from sp_attn.bench.instruments import MIB, Call, peak_bytes, spread, write_trace
+from sp_attn.bench.timing import largest, sample_in_turns
 from sp_attn.bench.variants import ONE_DEVICE, BoundVariant, Variant, run_step
 from sp_attn.bench.workloads import Workload
 
-SAMPLE_SECONDS = 0.1  # calls are repeated to fill this, so that the first one's launch delay fades
 _FUSED_SDPA = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
@@ -30,6 +29,7 @@ class Benchmark:
     device: torch.device
     rank_zero_alone: dist.ProcessGroup
     backend: str
+    links: Links
     rank_check: bool
     rounds: int
     trace_folder: Path | None
@@ -53,7 +53,7 @@ class Benchmark:
             except UnsupportedError as refusal:
                 rows[name] |= {"status": "refused", "reason": str(refusal)}
                 continue
-            bound = BoundVariant(variant, workload, backend=self.backend, check=self.rank_check)
+            bound = BoundVariant(variant, workload, backend=self.backend, links=self.links, check=self.rank_check)
             calls[name] = partial(bound.step, *(bound.layout.shard(x) for x in inputs))
         del reference
 
@@ -65,7 +65,7 @@ class Benchmark:
         if not calls:
             return result
         one_device_calls = self._one_device_calls(workload, inputs)
-        samples = self._sample_in_turns(workload, calls | one_device_calls)
+        samples = sample_in_turns(workload.name, calls | one_device_calls, self.rounds, self.device, self.progress)
         one_device_ms, kernel = min((statistics.median(samples[name]), name) for name in one_device_calls)
         result["one_device"] = {"kernel": kernel, "ms": one_device_ms}
         ranks = dist.get_world_size()
@@ -76,7 +76,7 @@ class Benchmark:
                 "spread": spread(samples[name]),
                 "tflops_per_device": workload.flops / ranks / ms / 1e9,
                 "efficiency": one_device_ms / ranks / ms,
-                "peak_mib": self._largest(peak_bytes(call, self.device)) / MIB,
+                "peak_mib": largest(peak_bytes(call, self.device), self.device) / MIB,
             }
         if self.trace_folder is not None:
             path = self.trace_folder / f"{workload.name}-rank{dist.get_rank()}.json"
@@ -84,9 +84,9 @@ class Benchmark:
         return result
 
     def _check(self, workload: Workload, variant: Variant, reference: Reference) -> dict[str, Any]:
-        bound = BoundVariant(variant, workload, backend=self.backend)
+        bound = BoundVariant(variant, workload, backend=self.backend, links=self.links)
         shards = [bound.layout.shard(x) for x in reference.inputs]
-        error = self._largest(reference.error(bound.step(*shards), bound.layout.positions()))
+        error = largest(reference.error(bound.step(*shards), bound.layout.positions()), self.device)
         return {
             "status": "ok" if error <= ERROR_LIMITS[workload.dtype] else "wrong",
             "error": error if math.isfinite(error) else None,
@@ -102,37 +102,9 @@ class Benchmark:
             calls["sp_attn"] = partial(alone.step, *inputs)
             calls["sdpa"] = partial(run_step, partial(_fused_sdpa, causal=workload.causal), *inputs)
             sdpa_runs = workload.has_dense_mask and _has_fused_kernel(calls["sdpa"])
-        if not self._largest(sdpa_runs):
+        if not largest(sdpa_runs, self.device):
             del calls["sdpa"]
         return calls
-
-    def _sample_in_turns(self, workload: Workload, calls: dict[str, Call]) -> dict[str, list[float]]:
-        """Milliseconds per call in each round. Taking turns shares the clock's drift among all."""
-        self.progress(f"{workload.name}: warming up")
-        repeats = {}
-        for name, call in calls.items():
-            call()
-            repeats[name] = math.ceil(SAMPLE_SECONDS / self._slowest_seconds(call, 1))
-        samples: dict[str, list[float]] = {name: [] for name in calls}
-        for index in range(self.rounds):
-            self.progress(f"{workload.name}: timing, round {index + 1} of {self.rounds}")
-            for name, call in calls.items():
-                samples[name].append(self._slowest_seconds(call, repeats[name]) * 1e3)
-        return samples
-
-    def _slowest_seconds(self, call: Call, repeats: int) -> float:
-        self._largest(0)  # a barrier for hosts and devices
-        start = time.perf_counter()
-        for _ in range(repeats):
-            call()
-        synchronize(self.device)
-        return self._largest((time.perf_counter() - start) / repeats)
-
-    def _largest(self, value: float) -> float:
-        """The largest of the ranks' values."""
-        tensor = torch.tensor([value], dtype=torch.float64, device=self.device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX)
-        return tensor.item()
 
 
 def _idle() -> None:

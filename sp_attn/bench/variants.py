@@ -47,9 +47,7 @@ ONE_DEVICE = Variant("auto", "contiguous")
 class BoundVariant:
     """A variant's module and layout for one workload and group. `options` go to `SPAttention`."""
 
-    def __init__(
-        self, variant: Variant, workload: Workload, group: ProcessGroup | None = None, **options: Any
-    ) -> None:
+    def __init__(self, variant: Variant, workload: Workload, group: ProcessGroup | None = None, **options: Any) -> None:
         if variant.layout == "balanced":
             self.layout = Layout.balanced(workload.cu_seqlens or (0, workload.tokens), group)
         else:
