@@ -12,6 +12,7 @@ from sp_attn import capture
 from sp_attn.checks import document_boundaries
 from sp_attn.comm import agreement, tokens
 from sp_attn.comm.group import Group, GroupRef
+from sp_attn.errors import UnsupportedError
 from sp_attn.layout import Layout, placement_in
 from sp_attn.options import Options
 from sp_attn.placement import from_lengths
@@ -38,8 +39,11 @@ def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Req
     if group.size == 1 or not (check or call.layout is None):
         return _validated(settings, group, call)
     try:
-        if call.layout is None:
-            capture.refuse_exchange_of_lengths(call.q)
+        if call.layout is None and (call.traced_gradients is not None or capture.is_capturing(call.q)):
+            raise UnsupportedError(
+                "under torch.compile or CUDA graph capture, a call on several ranks needs a layout, since without one "
+                "the ranks exchange their lengths on the host; pass Layout.contiguous(seq_len) or Layout.from_lengths"
+            )
         request = _validated(settings, group, call)
         fields = _agreed_fields(request, call) if check else {}
     except Exception as error:

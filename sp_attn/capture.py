@@ -32,14 +32,6 @@ def note_pass(program: object, name: str, x: Tensor) -> None:
         _WARM[name].add(program)
 
 
-def refuse_exchange_of_lengths(q: Tensor) -> None:
-    if is_capturing(q):
-        raise UnsupportedError(
-            "CUDA graph capture on several ranks needs a layout, since without one the ranks exchange their lengths "
-            "on the host at each call; pass Layout.contiguous(seq_len) or Layout.from_lengths(lengths)"
-        )
-
-
 def refuse_boundaries_on_device(cu_seqlens: Any) -> None:
     if is_capturing(cu_seqlens):
         raise UnsupportedError(

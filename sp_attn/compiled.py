@@ -41,7 +41,7 @@ def attend_in_graph(recipe: str, call: Arguments) -> Any:
     if timestep is not None and not isinstance(timestep, Tensor):  # as a number, each value would be compiled anew
         timestep = torch.ones((), dtype=torch.float64, device="cpu") * timestep
     out, lse, _ = _forward(
-        *(call.q, call.k, call.v, call.sinks, call.key_mask, _fence(call.q.detach())),
+        *(call.q, call.k, call.v, call.sinks, call.key_mask),
         None if call.layout is None else call.layout._recipe_tensor,
         None if call.kv_layout is None else call.kv_layout._recipe_tensor,
         documents if isinstance(documents, Tensor) else None,
@@ -49,7 +49,6 @@ def attend_in_graph(recipe: str, call: Arguments) -> Any:
         None if documents is None or isinstance(documents, Tensor) else list(documents),
         *(recipe, call.gradients(), bool(call.return_lse), *_split_tag(call.tag)),
     )
-    _fence(out.detach())
     return (out, lse) if call.return_lse else out
 
 
@@ -107,20 +106,6 @@ def _dense(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if x.storage_offset() else x.contiguous()
 
 
-@torch.library.custom_op("sp_attn::fence", mutates_args=())
-def _fence(after: Tensor) -> Tensor:
-    """Ranks with different shapes compile different graphs, yet must communicate in one order.
-
-    Fences keep their order, and each operator below lies between two: it takes the first one's result as `turn`,
-    and the second takes its output. Were the operators ordered themselves, checkpointing could not recompute them.
-    """
-    return after.new_empty(1)
-
-
-_fence.register_fake(lambda after: after.new_empty(1))
-tracing.keep_in_order(_fence)
-
-
 @torch.library.custom_op("sp_attn::forward", mutates_args=(), tags=_TAGS)
 def _forward(
     q: Tensor,
@@ -128,7 +113,6 @@ def _forward(
     v: Tensor,
     sinks: Tensor | None,
     key_mask: Tensor | None,
-    turn: Tensor,
     layout: Tensor | None,
     kv_layout: Tensor | None,
     cu_seqlens: Tensor | None,
@@ -176,7 +160,6 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor
 def _backward(
     dout: Tensor,
     dlse: Tensor | None,
-    turn: Tensor,
     saved: Tensor,
     sinks: Tensor | None,
     layout: Tensor | None,
@@ -214,7 +197,7 @@ def _backward(
 
 @_backward.register_fake
 def _backward_shapes(
-    dout: Tensor, dlse: Tensor | None, turn: Tensor, saved: Tensor, sinks: Tensor | None, *rest: Any
+    dout: Tensor, dlse: Tensor | None, saved: Tensor, sinks: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
     dsinks = dout.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
     return *map(dout.new_empty, _input_shapes(dout, rest[-1])), dsinks
@@ -225,7 +208,7 @@ def _input_shapes(dout: Tensor, k_shape: Sequence[int]) -> list[tuple[int, ...]]
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    _, k, _, sinks, key_mask, _, layout, kv_layout, cu_seqlens, timestep, boundaries, recipe, gradients, *_ = inputs
+    _, k, _, sinks, key_mask, layout, kv_layout, cu_seqlens, timestep, boundaries, recipe, gradients, *_ = inputs
     ctx.save_for_backward(output[2], sinks, layout, kv_layout, cu_seqlens, timestep)
     ctx.constants = boundaries, recipe, gradients, None if key_mask is None else key_mask.shape, k.shape
     ctx.out_shape, ctx.dtype, ctx.inputs = output[0].shape, k.dtype, len(inputs)
@@ -236,8 +219,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) 
     saved, sinks, *rest = ctx.saved_tensors
     if dout is None:
         dout = saved.new_zeros(ctx.out_shape, dtype=ctx.dtype)
-    dq, dk, dv, dsinks = _backward(dout, dlse, _fence(dout.detach()), saved, sinks, *rest, *ctx.constants)
-    _fence(dq.detach())
+    dq, dk, dv, dsinks = _backward(dout, dlse, saved, sinks, *rest, *ctx.constants)
     return dq, dk, dv, None if sinks is None else dsinks, *[None] * (ctx.inputs - 4)
 
 

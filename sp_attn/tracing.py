@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 from torch._library.fake_impl import allocate_size
 
 Function = TypeVar("Function", bound=Callable)
@@ -18,11 +17,6 @@ def constant_while_tracing(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which itself would import the whole compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
-
-
-def keep_in_order(operator: Any) -> None:
-    """Calls of a custom operator are never dropped, repeated or swapped."""
-    operator.register_effect(EffectType.ORDERED)
 
 
 def size_known_at_run_time() -> Any:
