@@ -23,13 +23,23 @@ def note_pass(program: object, name: str, x: Tensor) -> None:
     """To be called before each pass of a program over `x`."""
     if is_capturing(x):
         if program not in _WARM[name]:
-            raise UnsupportedError(
-                f"the {name} of this attention call cannot run for the first time during CUDA graph capture. Warm "
-                "up first: run it once just before the capture, with the same shapes, arguments and grad mode."
-            )
+            raise _too_cold(name)
         _CAPTURED.add(program)
     elif program not in _WARM[name]:
         _WARM[name].add(program)
+
+
+def refuse_new_program(device: torch.device) -> None:
+    """Building one uploads tables too. Under capture they would stay unwritten, and be cached so."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise _too_cold("planning")
+
+
+def _too_cold(step: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"the {step} of this attention call cannot run for the first time during CUDA graph capture. Warm up first: "
+        "run it once just before the capture, with the same shapes, arguments and grad mode."
+    )
 
 
 def refuse_boundaries_on_device(cu_seqlens: Any) -> None:

@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from sp_attn import capture
 from sp_attn.backends.base import KernelParams
 from sp_attn.compatibility import Trait, conflict
 from sp_attn.mask import fitted_mask
@@ -23,6 +24,7 @@ class Prepared(NamedTuple):
 @lru_cache(maxsize=128)
 def prepare(request: Request, rank: int) -> Prepared:
     form, options = request.form, request.form.options
+    capture.refuse_new_program(form.device)
     problem = _problem(request)
     size = problem.queries.size
     chosen = compare(request, problem, _choices(request, size))[0]

@@ -1,0 +1,158 @@
+"""Overlap changes no result, `deterministic=True` repeats, and a warm call never waits for the device."""
+
+import random
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from sp_attn import Layout, SPAttention
+from sp_attn.backends.base import Kernel
+from sp_attn.comm.group import Transfer
+from tests.distributed.harness import ON_GPU, RANK, forced_grain, needs_ranks
+from tests.distributed.wrapping import LENGTH, assert_causal_attention, draw, out_and_gradients
+
+on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs CUDA")
+REPEATS = 200
+BACKWARD_EVERY = 20  # collectives are slow where ranks share a GPU, and a backward has the most
+DOCUMENTS = [0, 9, 40, LENGTH]
+
+
+class Pipeline(NamedTuple):
+    options: dict
+    heads: tuple
+    heads_per_wave: int
+    documents: list | None = None
+
+
+PIPELINES = [
+    pytest.param(Pipeline({"strategy": "ulysses"}, (6, 2), 1), id="ulysses_waves_share_kv", marks=needs_ranks(2)),
+    pytest.param(Pipeline({"strategy": "gather"}, (4, 2), 2), id="gather_in_waves", marks=needs_ranks(2)),
+    pytest.param(Pipeline({"strategy": "ring"}, (4, 2), 4, DOCUMENTS), id="ring_documents", marks=needs_ranks(4)),
+]
+HYBRID = pytest.param(
+    Pipeline({"strategy": "hybrid", "ulysses_degree": 2}, (4, 2), 1), id="hybrid", marks=needs_ranks(4)
+)
+
+
+def subclasses(base):
+    return {base}.union(*map(subclasses, base.__subclasses__()))
+
+
+@contextmanager
+def around_each_step(action):
+    """Call `action` before and after each kernel call, pack, unpack, transfer and wait. Yields the steps seen."""
+    from sp_attn.kernels.pack_triton import TritonPacker
+
+    seen = set()
+
+    def wrapped(function, name):
+        def step(*arguments, **named):
+            seen.add(name)
+            action()
+            result = function(*arguments, **named)
+            action()
+            return result
+
+        return step
+
+    steps = [(dist, "all_to_all_single"), (Transfer, "wait"), (TritonPacker, "pack"), (TritonPacker, "unpack")]
+    steps += [(kind, name) for kind in subclasses(Kernel) for name in ("forward", "backward") if name in vars(kind)]
+    with ExitStack() as patches:
+        for owner, name in steps:
+            patches.enter_context(mock.patch.object(owner, name, wrapped(getattr(owner, name), name)))
+        yield seen
+
+
+def disturbance(device, rng):
+    """Holds up the current stream, and overwrites memory that the allocator considers free on it."""
+
+    def disturb():
+        if rng.random() < 0.2:
+            torch.cuda._sleep(rng.randrange(2_000_000))  # cycles: up to about a millisecond
+        if rng.random() < 0.3:
+            torch.full((2 ** rng.randrange(9, 18),), 255, dtype=torch.uint8, device=device)  # NaN in any float dtype
+
+    return disturb
+
+
+@on_gpu
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_delays_on_any_stream_change_nothing(device, pipeline):
+    attention = SPAttention(causal=True, deterministic=True, check=False, **pipeline.options)
+    layout, disturb = Layout.zigzag(LENGTH), disturbance(device, random.Random(RANK))
+    wholes = [draw(pipeline.heads, seed) for seed in range(3)]  # so that a buffer left from the last call is wrong
+    inputs = [[layout.shard(x).to(device) for x in whole] for whole in wholes]
+
+    def step(tensors, backward):
+        disturb()
+        q, k, v, dout = (x.clone() for x in tensors)  # late, and freed at once
+        if backward:
+            return out_and_gradients(attention, q, k, v, dout, layout, cu_seqlens=pipeline.documents)
+        return [attention(q, k, v, layout, cu_seqlens=pipeline.documents)]
+
+    with forced_grain(pipeline.heads_per_wave, True):
+        with around_each_step(torch.cuda.synchronize):
+            expected = [{backward: step(tensors, backward) for backward in (False, True)} for tensors in inputs]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()), around_each_step(disturb) as seen:
+            differs = []  # stays on the device, so that the host runs ahead
+            for repeat in range(REPEATS):
+                turn, backward = repeat % len(inputs), repeat % BACKWARD_EVERY == 0
+                pairs = zip(step(inputs[turn], backward), expected[turn][backward], strict=True)
+                differs.append(torch.stack([(got != wanted).any() for got, wanted in pairs]).any())
+        torch.cuda.synchronize()
+    assert seen >= {"all_to_all_single", "wait", "pack", "forward", "backward"}
+    assert torch.stack(differs).nonzero().flatten().tolist() == []
+    assert_causal_attention(expected[0][True], wholes[0], layout, pipeline.documents)
+
+
+@pytest.mark.parametrize("pipeline", [*PIPELINES, HYBRID])
+def test_deterministic_calls_repeat_bit_for_bit(device, pipeline):
+    length = 1024  # several tiles of keys, whose shares of dq an ordinary backward adds in any order
+    attention = SPAttention(causal=True, deterministic=True, **pipeline.options)
+    layout, whole = Layout.zigzag(length), draw(pipeline.heads, 0, length)
+    documents = pipeline.documents and [*pipeline.documents, length]
+    inputs = [layout.shard(x).to(device) for x in whole]
+    with forced_grain(pipeline.heads_per_wave, True):
+        first, *others = (out_and_gradients(attention, *inputs, layout, cu_seqlens=documents) for _ in range(4))
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+    assert_causal_attention(first, whole, layout, documents)
+
+
+@contextmanager
+def syncs_forbidden():
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+@on_gpu
+@needs_ranks(2)
+@pytest.mark.parametrize("strategy", ["ulysses", "ring"])
+@pytest.mark.parametrize("feature", ["dense", "documents", "key_mask"])
+def test_a_warm_call_does_not_sync(device, strategy, feature):
+    attention, layout = SPAttention(strategy=strategy, causal=feature != "key_mask"), Layout.zigzag(LENGTH)
+    q, k, v, dout = (layout.shard(x).to(device) for x in draw((4, 2), 0))
+    arguments = {
+        "dense": {},
+        "documents": {"cu_seqlens": torch.tensor(DOCUMENTS, dtype=torch.int32, device=device)},
+        "key_mask": {"key_mask": (layout.positions() % 3 > 0).unsqueeze(0).to(device)},
+    }[feature]
+
+    def step():
+        return attention(q, k, v, layout, **arguments), out_and_gradients(attention, q, k, v, dout, layout, **arguments)
+
+    cold, _ = step()
+    with syncs_forbidden():
+        warm, _ = step()
+        with pytest.raises(RuntimeError, match="synchroniz"):  # the mode does catch one
+            warm[0, 0, 0, 0].item()
+    assert torch.equal(warm, cold)
