@@ -82,14 +82,10 @@ def report(pattern: str, arguments: argparse.Namespace) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--tokens", type=int, default=32768, help="sequence length")
     parser.add_argument("--heads", type=int, default=8, help=f"heads of dim {HEAD_DIM}")
-    parser.add_argument(
-        "--thresholds", type=float, nargs="+", default=[1e-5, 1e-4, 1e-3, 1e-2, 1e-1], help="to try"
-    )
+    parser.add_argument("--thresholds", type=float, nargs="+", default=[1e-5, 1e-4, 1e-3, 1e-2, 1e-1], help="to try")
     parser.add_argument("--backend", default="trtllm", help="the backend that skips")
     parser.add_argument("--baseline", default="fa3", help="the dense backend that speed and error refer to")
     parser.add_argument("--device", type=torch.device, default="cuda", help="where to run")

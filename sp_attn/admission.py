@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,8 @@ from sp_attn.layout import Layout, placement_in
 from sp_attn.options import Options
 from sp_attn.placement import from_lengths
 from sp_attn.planning import prepare
-from sp_attn.request import Arguments, Request, describe, is_skipping
+from sp_attn.request import Arguments, Request, describe, is_skipping, refuse_tangents
+from sp_attn.runners.autograd import BackwardCheck
 from sp_attn.runners.program import Program
 from sp_attn.runners.ring import Shared
 
@@ -45,14 +46,14 @@ def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Req
                 "the ranks exchange their lengths on the host; pass Layout.contiguous(seq_len) or Layout.from_lengths"
             )
         request = _validated(settings, group, call)
-        fields = _agreed_fields(request, call) if check else {}
+        agreed = _agreed_fields(request, call) if check else {}
     except Exception as error:
         agreement.report_failure(group, error, settings.timeout)
         raise
     if call.layout is not None:
-        agreement.agree(group, fields, None, settings.timeout)
+        agreement.agree(group, agreed, None, settings.timeout)
         return request
-    lengths = agreement.agree(group, fields, (call.q.shape[1], call.k.shape[1]), settings.timeout)
+    lengths = agreement.agree(group, agreed, (call.q.shape[1], call.k.shape[1]), settings.timeout)
     rows, keys = zip(*lengths, strict=True)
     return replace(request, queries=from_lengths(rows, group.size), keys=request.keys or from_lengths(keys, group.size))
 
@@ -60,14 +61,34 @@ def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Req
 def begin(settings: Settings, call: Arguments) -> tuple[Program, Shared]:
     """All of a call that comes before its program runs, compiled or not."""
     group = settings.group.resolve()
-    program, problem, _ = prepare(admit(settings, group, call, settings.check or call.tag is not None), group.rank)
+    program, problem, _ = prepare(admit(settings, group, call, _is_checked(settings, call)), group.rank)
     key_mask = call.key_mask
     if key_mask is not None:  # a byte per key: cheaper to share once than to send along with each block
         key_mask = tokens.gather(key_mask if key_mask.ndim == 3 else key_mask.unsqueeze(1), problem.keys, group, 2)
     return program, Shared(group, key_mask, call.sinks)
 
 
+def backward_check(settings: Settings, group: Group, call: Arguments) -> BackwardCheck | None:
+    """For the call just admitted. Ranks that ran equal calls' backwards in different orders would mix gradients."""
+    if group.size == 1 or not _is_checked(settings, call):
+        return None
+    agreed = {"backward of": f"the group's checked call number {agreement.last_call(group)}"}
+
+    def check(refusal: Exception | None) -> None:
+        if refusal:
+            agreement.report_failure(group, refusal, settings.timeout)
+        else:
+            agreement.agree(group, agreed, None, settings.timeout)
+
+    return check
+
+
+def _is_checked(settings: Settings, call: Arguments) -> bool:
+    return settings.check or call.tag is not None
+
+
 def _validated(settings: Settings, group: Group, call: Arguments) -> Request:
+    refuse_tangents(call)
     boundaries = None
     if call.cu_seqlens is not None:
         capture.refuse_boundaries_on_device(call.cu_seqlens)
@@ -88,7 +109,7 @@ def _validated(settings: Settings, group: Group, call: Arguments) -> Request:
 
 def _signature(settings: Settings, group: Group, call: Arguments, boundaries: tuple[int, ...] | None) -> Hashable:
     """All that `describe` depends on, in values that hash without running any Python."""
-    q, k, v, layout, kv_layout, key_mask, _, sinks, gate, cache, timestep, _, _, traced_gradients = call
+    q, k, v, layout, kv_layout, key_mask, _, sinks, gate, cache, timestep, _, return_lse, traced_gradients = call
     if traced_gradients is None:
         gradients = torch.is_grad_enabled() and (
             q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
@@ -98,6 +119,7 @@ def _signature(settings: Settings, group: Group, call: Arguments, boundaries: tu
     return (
         (settings.options.recipe, group.rank, group.size, gradients, boundaries, gate is None, cache is None),
         (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device),
+        (type(q), type(k), type(v), return_lse),
         None if layout is None else _layout_signature(layout, "layout", settings, group),
         None if kv_layout is None else _layout_signature(kv_layout, "kv_layout", settings, group),
         None if key_mask is None else _tensor_signature(key_mask),
@@ -155,4 +177,10 @@ def _plain(value: Any) -> Any:
         return sorted(map(_plain, value), key=repr)
     if isinstance(value, tuple | list):
         return tuple(map(_plain, value))
+    if is_dataclass(value) and not isinstance(value, type):
+        return type(value).__name__, _plain({field.name: getattr(value, field.name) for field in fields(value)})
+    if type(value).__repr__ is object.__repr__:  # it would print as an address
+        if not hasattr(value, "__dict__"):
+            raise TypeError(f"tag must be a value that can be compared between processes, such as an int; got {value}")
+        return type(value).__name__, _plain(vars(value))
     return value.tolist() if hasattr(value, "tolist") else value

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_attn.admission import Settings, admit, begin
+from sp_attn.admission import Settings, admit, backward_check, begin
 from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.compiled import attend_in_graph, recipe_of
 from sp_attn.errors import UnsupportedError
@@ -83,11 +83,12 @@ class SPAttention(torch.nn.Module):
         if torch.compiler.is_compiling():
             return attend_in_graph(self._recipe, call)
         program, shared = begin(self._settings, call)
+        check = program.selection.backward and backward_check(self._settings, shared.group, call)
         if autocast:
             with torch.autocast(autocast, enabled=False):
-                out, lse = run(program, shared, q, k, v, return_lse)
+                out, lse = run(program, shared, q, k, v, return_lse, check)
         else:
-            out, lse = run(program, shared, q, k, v, return_lse)
+            out, lse = run(program, shared, q, k, v, return_lse, check)
         return out if lse is None else (out, lse.float())
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any) -> Explanation:

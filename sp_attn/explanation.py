@@ -36,7 +36,7 @@ def explain(request: Request, rank: int) -> Explanation:
         f"strategy   {_named(chosen)} on {size} rank(s)",
         f"forward    {forward.backend.name}: {forward.backend.label}",
         *([f"backward   {backward.backend.name}: {backward.backend.label}"] if backward else []),
-        f"rank {rank:<5} {len(waves)} wave(s) of {len(waves[0].stages)} stage(s), {calls} kernel call(s) in the forward",
+        f"rank {rank:<5} {len(waves)} wave(s) of {len(waves[0].stages)} stage(s), {calls} forward kernel call(s)",
         f"bytes      {sent:,} sent, {received:,} received in the forward",
         f"predicted  {_milliseconds(chosen)}, of which {chosen.estimate.compute_seconds * 1e3:.3f} ms is attention",
     ]

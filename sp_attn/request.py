@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from sp_attn.backends.base import FLOAT_DTYPES, Feature
 from sp_attn.backends.select import Needs, Selection, select
@@ -14,7 +15,7 @@ from sp_attn.comm.group import Group
 from sp_attn.compatibility import Trait, refuse_conflicts
 from sp_attn.errors import UnsupportedError
 from sp_attn.layout import Layout, placement_in
-from sp_attn.options import Options
+from sp_attn.options import Options, flag
 from sp_attn.placement import Placement, from_lengths
 
 
@@ -83,6 +84,7 @@ def describe(options: Options, group: Group, call: Arguments) -> Request:
     q, k, v, key_mask, sinks = call.q, call.k, call.v, call.key_mask, call.sinks
     batch, rows, heads, head_dim, key_rows, kv_heads, value_dim = _shapes(q, k, v)
     refuse_unavailable(call)
+    flag("return_lse", call.return_lse)
     queries = None if call.layout is None else placement_in(call.layout, group, "layout")
     keys = queries if call.kv_layout is None else placement_in(call.kv_layout, group, "kv_layout")
     if queries is not None:
@@ -160,6 +162,8 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, int, int, i
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor [batch, tokens, heads, head_dim]; got {type(x)}")
+        if hasattr(x, "to_local"):
+            raise TypeError(f"{name} is a DTensor; pass this rank's shard, {name}.to_local(), and its layout")
         if x.ndim != 4:
             raise ValueError(
                 f"{name} must have 4 dimensions, [batch, tokens, heads, head_dim]; got shape {tuple(x.shape)}"
@@ -226,6 +230,14 @@ def _check_sinks(sinks: Tensor, q: Tensor) -> None:
             f"sinks must be a floating-point tensor [{q.shape[2]}], one logit per query head, on {q.device}; got "
             f"{sinks.dtype} {list(sinks.shape)} on {sinks.device}"
         )
+
+
+def refuse_tangents(call: Arguments) -> None:
+    """An exchange would drop them unnoticed."""
+    if forward_ad._current_level >= 0:  # PyTorch has no public way to ask, and unpacking takes time
+        tensors = [x for x in (call.q, call.k, call.v, call.sinks) if isinstance(x, Tensor)]
+        if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise UnsupportedError("attention has no forward-mode derivative; use backward() or autograd.grad")
 
 
 def refuse_unavailable(call: Arguments) -> None:

@@ -62,21 +62,24 @@ def assert_as_accurate(name, got, exact, sdpa_error, dtype, terms):
 
     It is held in the root mean square, with a floor of a quarter of the dtype's epsilon, and in the largest error,
     which is noisier, with a floor of one epsilon. Floors are relative to the exact result, or to `terms` if larger:
-    dq and dk are differences of terms the size of the output, which cancel wholly in a row with one key.
-    In fp32 and fp64 the order of summation matters as much as rounding, so epsilon counts 8 times.
+    dq and dk are differences of terms the size of the output and of dv, which cancel wholly in a row with one key.
     """
     assert got.shape == exact.shape, f"{name}: shape {tuple(got.shape)}, expected {tuple(exact.shape)}"
     if not exact.numel():
         return
-    epsilon = torch.finfo(dtype).eps * (8 if dtype.itemsize > 2 else 1)
     errors = got.detach().cpu().double() - exact, sdpa_error
     assert sdpa_error.isfinite().all(), f"{name}: SDPA's result is not finite"
-    for norm, floor in ((_root_mean_square, epsilon / 4), (_largest, epsilon)):
+    for norm, floor in ((_root_mean_square, epsilon(dtype) / 4), (_largest, epsilon(dtype))):
         error, bound = (
             norm(errors[0]),
             2 * norm(errors[1]) + floor * max(norm(exact), norm(terms) if terms.numel() else 0),
         )
         assert error <= bound, f"{name}: {norm.__name__[1:]} error {error:.3g} is above {bound:.3g}"
+
+
+def epsilon(dtype):
+    """In fp32 and fp64 the order of summation matters as much as rounding, so theirs counts 8 times."""
+    return torch.finfo(dtype).eps * (8 if dtype.itemsize > 2 else 1)
 
 
 def _root_mean_square(x):

@@ -8,6 +8,7 @@ import types
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -63,6 +64,7 @@ def test_skip_softmax_is_refused_under_ring_at_construction(strategy, skip):
         ({"q": X[0]}, "q must have 4 dimensions"),
         ({"k": X.half()}, "must share one dtype"),
         ({"q": X.int(), "k": X.int(), "v": X.int()}, "must share one dtype of float16"),
+        (dict.fromkeys("qkv", X.to("meta")), "none is tried on a meta device"),
         ({"v": X.to("meta")}, "must be on one device"),
         ({"q": X.expand(2, -1, -1, -1)}, "same batch size"),
         ({"v": X[:, :5]}, "same numbers of tokens and heads"),
@@ -149,6 +151,24 @@ def test_a_changed_tensor_of_boundaries_is_read_again():
         boundaries[1] = first
         _, lse = SPAttention()(x, x, x, cu_seqlens=boundaries, return_lse=True)
         assert lse.exp().round().flatten().tolist() == [first] * first + [6 - first] * (6 - first)
+
+
+def test_derivatives_that_do_not_exist_are_refused():
+    x = X.clone().requires_grad_()
+    with pytest.raises(UnsupportedError, match="no second derivative"):
+        torch.autograd.grad(SPAttention()(x, x, x).sum(), x, create_graph=True)
+    with forward_ad.dual_level(), pytest.raises(UnsupportedError, match="no forward-mode derivative"):
+        SPAttention()(X, X, forward_ad.make_dual(X, X + 1))
+
+
+def test_an_output_whose_gradient_is_undefined_counts_as_zero():
+    class Drop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: None)
+
+    x = torch.randn(1, 6, 4, 8, requires_grad=True)
+    Drop.apply(SPAttention()(x, x, x)).sum().backward()
+    assert torch.equal(x.grad, X)
 
 
 def test_autocast_is_followed():

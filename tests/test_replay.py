@@ -220,14 +220,10 @@ def test_a_failing_peer_is_reported_and_the_others_go_on(tmp_path, monkeypatch, 
 
 def test_memory_grows_with_ranks_for_an_all_gather_and_not_for_a_ring(tmp_path):
     status, document = replay("memory --tokens 512 --no-causal --world-sizes 4 16", tmp_path)
-    peaks = {
-        (row["contender"], row["world_size"]): row.get("peak_mib") for row in document["results"][0]["rows"]
-    }
+    peaks = {(row["contender"], row["world_size"]): row.get("peak_mib") for row in document["results"][0]["rows"]}
     assert status == 0
     assert peaks["torch/allgather", 16] - peaks["torch/allgather", 4] == pytest.approx(12 / 8, rel=0.05)
-    assert peaks["sp_attn/ring/contiguous", 16] == pytest.approx(
-        peaks["sp_attn/ring/contiguous", 4], rel=0.02
-    )
+    assert peaks["sp_attn/ring/contiguous", 16] == pytest.approx(peaks["sp_attn/ring/contiguous", 4], rel=0.02)
 
 
 def test_plot_draws_the_measured_efficiencies(tmp_path):

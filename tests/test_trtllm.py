@@ -20,9 +20,7 @@ def runs_here(backend):
 
 
 HAS_HOPPER, HAS_BLACKWELL = map(runs_here, trtllm.BACKENDS)
-needs_trtllm = pytest.mark.skipif(
-    not (HAS_HOPPER or HAS_BLACKWELL), reason="needs a GPU with TRT-LLM's kernels"
-)
+needs_trtllm = pytest.mark.skipif(not (HAS_HOPPER or HAS_BLACKWELL), reason="needs a GPU with TRT-LLM's kernels")
 needs_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs FMHA v2 on a Hopper GPU")
 both_skipping_backends = pytest.mark.parametrize(
     ("backend", "device"), [("reference", "cpu"), pytest.param("trtllm", "cuda", marks=needs_trtllm)]
@@ -32,9 +30,7 @@ both_skipping_backends = pytest.mark.parametrize(
 def inputs(device, batch=2, rows=512, keys=None, heads=8, kv_heads=None, dim=128):
     generator = torch.Generator().manual_seed(0)
     shapes = [(rows, heads), *[(keys or rows, kv_heads or heads)] * 2]
-    return [
-        torch.randn(batch, *shape, dim, generator=generator).to(device, torch.bfloat16) for shape in shapes
-    ]
+    return [torch.randn(batch, *shape, dim, generator=generator).to(device, torch.bfloat16) for shape in shapes]
 
 
 def sdpa(q, k, v):
@@ -136,9 +132,7 @@ def test_ring_is_refused_before_any_tensor_or_curve():
 
 def test_sparsity_needs_a_calibration():
     with pytest.raises(ValueError, match="no skip-softmax calibration"):
-        SPAttention(backend="reference", skip_softmax=SkipSoftmax(target_sparsity=0.5))(
-            *inputs("cpu", rows=16)
-        )
+        SPAttention(backend="reference", skip_softmax=SkipSoftmax(target_sparsity=0.5))(*inputs("cpu", rows=16))
 
 
 def test_gate_needs_a_timestep():

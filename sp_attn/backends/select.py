@@ -114,6 +114,8 @@ def select(name: str, needs: Needs) -> Selection:
 
 def _search(name: str, needs: Needs) -> Selection | list[str]:
     order = _auto_order(needs)
+    if name == "auto" and not order:
+        return [f"none is tried on a {needs.device} device; move q, k and v to a GPU, an NPU or the CPU"]
     forward_needs = needs._replace(features=needs.features & ~_BACKWARD_FEATURES)
     forward, refused = _first_able(order if name == "auto" else (name,), forward_needs)
     if forward is None or Feature.BACKWARD not in needs.features:

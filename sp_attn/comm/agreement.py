@@ -30,6 +30,11 @@ def agree(group: Group, fields: dict[str, str], shared: Any, timeout: float | No
     return verdict["shared"]
 
 
+def last_call(group: Group) -> int:
+    """The number of the group's latest meeting, which is the same on all ranks."""
+    return _channel(group).calls
+
+
 def report_failure(group: Group, error: Exception, timeout: float | None) -> None:
     """Stand in for `agree` on a rank that is about to raise, so that the others raise too."""
     _channel(group).meet(group, {"error": f"{type(error).__name__}: {error}"[:_LONGEST_QUOTE]}, timeout)

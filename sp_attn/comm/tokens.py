@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sp_attn.comm.group import Group, Transfer
 from sp_attn.placement import Placement
@@ -25,7 +24,8 @@ def gather(x: Tensor, placement: Placement, group: Group, dim: int) -> Tensor:
     rows = x.movedim(dim, 0)
     arrived = take(rows, local.rows_of(placement.owned[group.rank]), 0)
     if group.size > 1 and placement.is_sharded:
-        arrived = _AllGather.apply(arrived, [count(ranges) for ranges in placement.owned], group)
+        copies, lengths = arrived.expand(group.size, *arrived.shape).flatten(0, 1), list(map(count, placement.owned))
+        arrived = _Exchange.apply(copies, [len(arrived)] * group.size, lengths, group)
     runs = [run for ranges in (*placement.owned, placement.replicated) for run in ranges]
     sizes = [stop - start for start, stop in runs]
     if placement.replicated:
@@ -34,21 +34,17 @@ def gather(x: Tensor, placement: Placement, group: Group, dim: int) -> Tensor:
     return torch.cat([pieces[i] for i in sorted(range(len(runs)), key=runs.__getitem__)] or pieces, dim).contiguous()
 
 
-class _AllGather(torch.autograd.Function):
-    """Every rank's rows, in rank order. The backward sums over ranks."""
+class _Exchange(torch.autograd.Function):
+    """An all-to-all of rows. Its backward is the same exchange in reverse."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, lengths: list[int], group: Group) -> Tensor:
-        ctx.lengths, ctx.group = lengths, group
-        copies = rows.expand(group.size, *rows.shape).flatten(0, 1)
-        return _exchange_rows(copies, [len(rows)] * group.size, lengths, group)
+    def forward(ctx: Any, rows: Tensor, send: list[int], receive: list[int], group: Group) -> Tensor:
+        ctx.reverse = receive, send, group
+        return _exchange_rows(rows, send, receive, group)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        size, mine = ctx.group.size, ctx.lengths[ctx.group.rank]
-        shares = _exchange_rows(gradient, ctx.lengths, [mine] * size, ctx.group)
-        return shares.unflatten(0, (size, mine)).sum(0), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Exchange.apply(gradient, *ctx.reverse), None, None, None
 
 
 def _exchange_rows(rows: Tensor, send: list[int], receive: list[int], group: Group) -> Tensor:

@@ -1,13 +1,12 @@
 """Running a program, with or without a backward."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from sp_attn import capture
-from sp_attn.comm.group import Group
 from sp_attn.errors import UnsupportedError
 from sp_attn.runners import ulysses
 from sp_attn.runners.program import Program
@@ -16,12 +15,15 @@ from sp_attn.runners.ring import Attended, Shared
 LSE_HAS_NO_GRADIENT = "cannot backpropagate through the LSE of return_lse=True; use lse.detach()"
 
 
+BackwardCheck = Callable[[Exception | None], None]  # meets the other ranks, with this one's refusal if it has one
+
+
 def run(
-    program: Program, shared: Shared, q: Tensor, k: Tensor, v: Tensor, with_lse: bool
+    program: Program, shared: Shared, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, check: BackwardCheck | None
 ) -> tuple[Tensor, Tensor | None]:
     """The LSE is None unless asked for."""
     if program.selection.backward:
-        return _Attention.apply(q, k, v, shared.sinks, shared.key_mask, program, shared.group, with_lse)
+        return _Attention.apply(q, k, v, shared.sinks, (program, shared, with_lse, check))
     return forward(program, shared, q, k, v, with_lse, None)
 
 
@@ -70,30 +72,29 @@ def _aligned(x: Tensor) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        sinks: Tensor | None,
-        key_mask: Tensor | None,
-        program: Program,
-        group: Group,
-        with_lse: bool,
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: tuple
     ) -> tuple[Tensor, Tensor | None]:
+        program, shared, with_lse, ctx.check = call
         kept: list[Attended] = []
-        result = forward(program, Shared(group, key_mask, sinks), q, k, v, with_lse, kept)
-        ctx.program, ctx.group, ctx.keys = program, group, k.shape[1]
-        ctx.save_for_backward(key_mask, sinks, *(tensor for wave in kept for tensor in wave))
+        out, lse = forward(program, shared, q, k, v, with_lse, kept)
+        ctx.program, ctx.group, ctx.keys, ctx.out_shape = program, shared.group, k.shape[1], out.shape
+        ctx.save_for_backward(shared.key_mask, sinks, *(tensor for wave in kept for tensor in wave))
         ctx.set_materialize_grads(False)  # so that a gradient of the LSE can be told from none
-        return result
+        return out, lse
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        refusal = None
         if dlse is not None:
-            raise UnsupportedError(LSE_HAS_NO_GRADIENT)
+            refusal = UnsupportedError(LSE_HAS_NO_GRADIENT)
+        elif torch.is_grad_enabled():
+            refusal = UnsupportedError("attention has no second derivative; drop create_graph=True")
+        if ctx.check:
+            ctx.check(refusal)
+        if refusal:
+            raise refusal
         key_mask, sinks, *saved = ctx.saved_tensors
         width = len(Attended._fields)
         kept = [Attended(*saved[start : start + width]) for start in range(0, len(saved), width)]
-        shared = Shared(ctx.group, key_mask, sinks)
-        return *backward(ctx.program, shared, kept, dout, ctx.keys), None, None, None, None
+        dout = kept[0].q.new_zeros(ctx.out_shape) if dout is None else dout
+        return *backward(ctx.program, Shared(ctx.group, key_mask, sinks), kept, dout, ctx.keys), None

@@ -1,9 +1,11 @@
 """Two CUDA streams that waves take in turn, so that one kernel's start fills the SMs left by another's end.
 
-Memory is safe without `record_stream`: a wave allocates, uses and frees its buffers on its own lane, and the side
-lane does nothing before it has waited for the caller's stream, which waits for it in turn at the end.
+Memory needs `record_stream`, which delays its reuse, only for what outlives the call. A wave allocates on its own
+lane, the caller's stream waits for the side lane before it reads the results, and the side lane then waits for those
+reads. So whoever allocates next on the side stream, which comes from PyTorch's shared pool, is ordered after them.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Self
 
@@ -26,6 +28,12 @@ class Lanes:
     def share(self, tensors: list[Tensor]) -> None:
         """Let the other lane read tensors that the current one has just received."""
 
+    def keep(self, tensors: Sequence[Tensor]) -> None:
+        """Let the caller's stream use the current lane's tensors after the call."""
+
+    def join(self) -> None:
+        """Return to the caller's stream, after the work of both lanes."""
+
 
 class TwoLanes(Lanes):
     def __init__(self, device: torch.device) -> None:
@@ -35,10 +43,19 @@ class TwoLanes(Lanes):
         self._shared: list[Tensor] = []
 
     def __exit__(self, *exception: object) -> None:
+        self.join()
+        if not torch.cuda.is_current_stream_capturing():  # a graph has a memory pool of its own
+            self._streams[1].wait_stream(self._streams[0])
+
+    def join(self) -> None:
         self.switch(0)
         if self._forked:
             self._streams[0].wait_stream(self._streams[1])
-        self._shared.clear()
+            self._forked = False
+
+    def keep(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors if self._lane else ():
+            tensor.record_stream(self._streams[0])
 
     def switch(self, wave: int) -> None:
         if wave % 2 == self._lane:

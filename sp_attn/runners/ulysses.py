@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sp_attn.comm.group import Group
 from sp_attn.dtypes import accumulation_dtype
+from sp_attn.kernels.tables import await_uploads
 from sp_attn.runners import ring
 from sp_attn.runners.exchange import Carrier
 from sp_attn.runners.lanes import Lanes, TwoLanes
@@ -64,6 +65,7 @@ def forward(
     program: Program, shared: Shared, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, kept: list[Attended] | None
 ) -> tuple[Tensor, Tensor | None]:
     """Return the output and, if asked, the LSE. Each wave's state is appended to `kept` for the backward."""
+    await_uploads()
     waves, group = program.waves, shared.group
     if not waves[0].inputs:
         attended = ring.forward(Feed(waves[0], shared, k, v), q)
@@ -83,26 +85,27 @@ def forward(
             attended = ring.forward(*next(arrivals))
             if kept is not None:
                 kept.append(attended)
+                lanes.keep(attended)
             wave_out, wave_lse = attended.out, attended.lse
             del attended  # frees the wave's inputs before the next buffers are made
             outputs.append(_Return(wave.output, wave.output.send_back(group, (wave_out,))))
             if with_lse and (carrier := program.lse_outputs[index]):
                 lses.append(_Return(carrier, carrier.send_back(group, (_as_rows(wave_lse),))))
             inbound.send(index + 2)
-    program.has_run = True
+        lanes.join()
 
-    batch, rows, heads, _ = q.shape
-    out = q.new_empty(batch, rows, heads, v.shape[3])
-    _land(outputs, (out,))  # the earlier waves are unpacked while the last one travels
-    if not with_lse:
-        return out, None
-    lse = wave_lse.new_empty(batch, heads, rows)
-    _land(lses, (_as_rows(lse),))
+        batch, rows, heads, _ = q.shape
+        out = q.new_empty(batch, rows, heads, v.shape[3])
+        _land(outputs, (out,))  # the earlier waves are unpacked while the last one travels
+        lse = wave_lse.new_empty(batch, heads, rows) if with_lse else None
+        if lse is not None:
+            _land(lses, (_as_rows(lse),))
+    program.has_run = True
     return out, lse
 
 
 def _arrivals(program: Program, shared: Shared, inbound: _Inbound, lanes: Lanes) -> Iterator[tuple[Feed, Tensor]]:
-    """Each wave's K/V and q. The generator itself holds only K/V that the next wave reuses."""
+    """Each wave's K/V and q. Nothing is held here but K/V that the next wave reuses."""
     reused: list[Tensor] = []
 
     def arrive(index: int) -> tuple[Feed, Tensor]:
@@ -127,6 +130,7 @@ def backward(
 
     Waves run last to first, so that the wave that brought some K/V also takes their finished gradients home.
     """
+    await_uploads()
     group, sinks = shared.group, shared.sinks
     waves, states = program.waves[::-1], kept[::-1]
     dsinks = None if sinks is None else torch.zeros_like(sinks, dtype=accumulation_dtype(dout.dtype))

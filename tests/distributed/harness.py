@@ -106,11 +106,12 @@ def check(case, device, seed=0):
     _, fused = _single_device(case, [x.to(device) for x in inputs], dout.to(device), oracle.sdpa)
     assert out.dtype == case.dtype and out.is_contiguous()
     for index, name in enumerate(("out", "dq", "dk", "dv")[: len(got)]):
-        sdpa_error, terms = fused[index].cpu() - uncapped[index], exact[0 if name in ("dq", "dk") else index]
+        sdpa_error, terms = fused[index].cpu() - uncapped[index], exact[0 if name in ("out", "dq") else 3]
         oracle.assert_as_accurate(name, got[index], exact[index], sdpa_error, case.dtype, terms)
-    if case.sinks and case.backward:  # SDPA has none. It is a sum over all rows of terms as accurate as `out`
-        tolerance = 8 * torch.finfo(case.dtype).eps * max(q.shape[0] * q.shape[1], 1) ** 0.5
-        torch.testing.assert_close(got[4].cpu(), exact[4], rtol=1e-5, atol=max(tolerance, 1e-6))
+    if case.sinks and case.backward:  # SDPA has none. It is a sum of terms that are each as accurate as `out`
+        weights = (inputs[3].double()[:, None] - exact_lse).exp().mT.unsqueeze(3)
+        spread = (weights * dout.double() * exact[0]).square().sum((0, 1, 3)).sqrt()
+        assert ((got[4] - exact[4]).abs() <= 3 * oracle.epsilon(case.dtype) * spread).all(), "the sinks' gradient"
     assert lse.dtype == torch.float32
     slack = 1e-3 if case.dtype.itemsize == 2 else 1e-5
     torch.testing.assert_close(lse.cpu().double(), exact_lse[:, :, positions], rtol=0, atol=slack)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sp_attn import Layout, RankMismatchError, SkipSoftmax, SPAttention
+from sp_attn import Layout, Links, RankMismatchError, SkipSoftmax, SPAttention, UnsupportedError
 from tests.distributed.harness import (
     DTYPE,
     RANK,
@@ -46,6 +46,10 @@ DIFFERENCES = [
     ("softmax_scale", "0.5", {"options": {"softmax_scale": 0.5}}),
     ("softcap", "5.0", {"options": {"softcap": 5}}),
     ("skip_softmax", "SkipSoftmax.*", {"options": {"skip_softmax": SkipSoftmax(0.1), "backend": "reference"}}),
+    ("deterministic", "True", {"options": {"deterministic": True}}),
+    ("links", "Links.*ranks_per_node=2.", {"options": {"links": Links(ranks_per_node=2)}}),
+    ("ulysses_degree", "1", {"options": {"strategy": "hybrid", "ulysses_degree": 1}}),
+    ("timestep", "0.5", {"options": {"skip_softmax": SkipSoftmax()}, "timestep": 0.5}),
     ("requires_grad", "q, k, v", {"change": lambda x: x.requires_grad_()}),
     ("key_mask", "a mask.*", {"key_mask": torch.ones(1, 2, dtype=torch.bool)}),
     ("cu_seqlens", rf"\(0, 1, {LENGTH}\)", {"cu_seqlens": [0, 1, LENGTH]}),
@@ -76,10 +80,31 @@ def test_a_rank_with_invalid_input_raises_its_own_error_and_the_others_quote_it(
     assert_values(out, 0.5)
 
 
+def test_backwards_in_different_orders_are_refused(device):
+    outs = [call(device, change=lambda x: x.requires_grad_()) for _ in range(2)]
+    with pytest.raises(RankMismatchError, match="backward of: the group's checked call number"):
+        outs[ODD_ONE].sum().backward()
+    assert_values(call(device), 0.5)
+
+
+def test_a_refusal_in_one_ranks_backward_is_quoted(device):
+    out, lse = call(device, change=lambda x: x.requires_grad_(), return_lse=True)
+    with pytest.raises(UnsupportedError if ODD_ONE else RankMismatchError, match="backpropagate through the LSE"):
+        (lse if ODD_ONE else out).sum().backward()
+
+
+class Step:
+    def __init__(self, time):
+        self.time = torch.tensor(time)
+
+
 def test_a_tag_is_checked_by_value_even_without_check(device):
     call(device, {"check": False}, tag={"step": torch.tensor(3, device=device), "names": {"a", "b", "c"}})
     with pytest.raises(RankMismatchError, match="tag"):
         call(device, {"check": False}, tag=RANK)
+    call(device, tag=Step(0.5))
+    with pytest.raises(RankMismatchError, match="tag"):
+        call(device, tag=Step(0.5 + 1e-5 * ODD_ONE))
 
 
 @needs_ranks(2)

@@ -1,11 +1,13 @@
 """Small inputs for faults that other sequence-parallel libraries have had. Right values are by arithmetic."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from sp_attn import Layout, SPAttention, UnsupportedError
+from tests import oracle
 from tests.distributed.harness import (
     DTYPE,
     HEAD_DIM,
@@ -48,6 +50,47 @@ def test_a_length_that_does_not_divide_attends_no_padding(device, strategy):
 @every_strategy
 def test_uneven_documents_under_zigzag(device, strategy):
     check(Case(Layout.zigzag(17), {"causal": True, **strategy}, documents=[0, 9, 17]), device)
+
+
+@every_strategy
+def test_what_padding_holds_changes_no_real_token(device, strategy):
+    """Ten tokens padded to twelve, the pads being a document of their own."""
+    layout, results = Layout.contiguous(12), []
+    for fill in (0, 1e4):
+        whole = torch.randn(4, 1, 12, 4, HEAD_DIM, generator=torch.Generator().manual_seed(0)).to(device, DTYPE)
+        whole[:, :, 10:] = fill
+        *inputs, dout = (layout.shard(x).requires_grad_() for x in whole)
+        out = SPAttention(deterministic=True, **strategy)(*inputs, layout, cu_seqlens=[0, 10, 12])
+        results.append(torch.stack([out, *torch.autograd.grad(out, inputs, dout)])[:, :, layout.positions() < 10])
+    assert torch.equal(*results)
+
+
+@pytest.mark.skipif(not ON_GPU or SIZE > 2, reason="needs 4.3 GB of GPU memory for each rank")
+@pytest.mark.parametrize("strategy", ["ulysses", "ring"])
+@pytest.mark.parametrize("wide", ["q", "k", "v", "dout"])
+def test_rows_beyond_32_bit_offsets(device, strategy, wide):
+    """One tensor is a view with a row stride of 32,768; its last document must equal float64's on it alone."""
+    rows = 65_600
+    generator = torch.Generator(device).manual_seed(0)
+    tensors = {
+        name: torch.randn(1, rows, 1, HEAD_DIM, generator=generator, device=device, dtype=DTYPE)
+        for name in ("q", "k", "v", "dout")
+    }
+    view = torch.zeros(1, rows, 1, 32_768, dtype=DTYPE, device=device)[..., :HEAD_DIM]
+    tensors[wide] = view.copy_(tensors[wide])
+
+    def last_document(attention, tensors):
+        *inputs, dout = (x.detach().requires_grad_() for x in tensors)
+        out = attention(*inputs)
+        return [x[:, -64:].detach().cpu().double() for x in (out, *torch.autograd.grad(out, inputs, dout))]
+
+    attention = partial(SPAttention(strategy=strategy), cu_seqlens=range(0, SIZE * rows + 1, 64))
+    got = last_document(attention, tensors.values())
+    alone, visible = [x[:, -64:].contiguous() for x in tensors.values()], torch.tensor(True, device=device)
+    exact = last_document(lambda *qkv: oracle.plain_attention(*qkv, visible)[0], [x.double() for x in alone])
+    fused = last_document(partial(oracle.sdpa, visible=visible), alone)
+    for index, name in enumerate(("out", "dq", "dk", "dv")):
+        oracle.assert_as_accurate(name, got[index], exact[index], fused[index] - exact[index], DTYPE, exact[index])
 
 
 @pytest.mark.parametrize("backend", available_backends())
@@ -201,9 +244,9 @@ def test_short_documents_in_a_balanced_layout_never_travel(device):
     layout = Layout.balanced(boundaries)
     q, k, v = map(layout.shard, counting_inputs(layout.seq_len, device))
     with counted_bytes() as moved:
-        out = SPAttention(causal=True)(q, k, v % 64, layout, cu_seqlens=boundaries)
+        out = SPAttention(causal=True)(q, k, v % 5, layout, cu_seqlens=boundaries)
     assert moved["calls"] == 0
-    assert out.isfinite().all()
+    assert_values(out, per_row(layout.positions() % 5 / 2))
 
 
 def test_backpropagating_through_the_lse_raises(device):
