@@ -15,18 +15,20 @@ class Hardware(NamedTuple):
     memory_bandwidth: float  # bytes per second
     processors: int  # query tiles computed at once
     ramp: float  # device seconds that a kernel call loses at its start and end
-    kernel_call: float  # host seconds, with its merge
-    message: float  # host seconds, with its pack and unpack
+    kernel_call: float  # host seconds
+    merge: float
+    message: float  # with its pack and unpack
 
 
-GPU = Hardware(720e12, 2.7e12, processors=132, ramp=8e-6, kernel_call=80e-6, message=125e-6)  # an H100
-CPU = Hardware(100e9, 10e9, processors=1, ramp=0.0, kernel_call=100e-6, message=300e-6)
+# An H100 in a slow host, as measured in replay.
+GPU = Hardware(720e12, 2.7e12, processors=132, ramp=8e-6, kernel_call=120e-6, merge=60e-6, message=135e-6)
+CPU = Hardware(100e9, 10e9, processors=1, ramp=0.0, kernel_call=100e-6, merge=50e-6, message=300e-6)
 
 _TILE_ROWS = 128
 _IDLE_SM_COST = 0.6  # attention is bound by power, so busy SMs clock higher while others idle
 _BACKWARD_COMPUTE = 3.4  # in forwards: 2.5 times the work, on slower kernels
-_BACKWARD_HOST = 2.5
-_HOST_EXPOSED = 0.04  # of host time that could hide behind the device, the part that does not
+_BACKWARD_HOST = 6  # in forwards
+_CALLS_FOR_DOCUMENTS = 2.5  # per stage: causal and full blocks go in separate calls
 
 
 class Sizes(NamedTuple):
@@ -99,7 +101,8 @@ class CostModel:
             compute += sum(attend)
         held = self.remote_keys * min(len(shares), 2) if gathers else min(self.remote_keys, 2 * self.keys)
         kv_bytes = held * self.kv_bytes * max(span(share.kv_heads) for share in shares)
-        return Estimate(max(device + _HOST_EXPOSED * host, host), compute, kv_bytes)
+        # A soft maximum: a host that only just keeps ahead of the device often does not.
+        return Estimate(math.sqrt(math.hypot(device**2, host**2)), compute, kv_bytes)
 
     def _part(self, share: Share) -> float:
         return span(share.part) / self.degree if share.part else 1.0
@@ -131,8 +134,9 @@ class CostModel:
         # Passes over memory: a merge or a sum in fp32 takes five times a tensor's bytes, a pack twice.
         merged = 5 * output * min(self.remote_share * 2, 1) + received * (9 if backward else 2 + 2 * (stages == 1))
         dealt = self.degree > 1
-        messages = dealt * (2 + (share.part is not None and share.brings_kv)) + stages * (1 + backward)
-        host = messages * hardware.message + (1 + stages) * hardware.kernel_call * (_BACKWARD_HOST if backward else 1)
+        messages = dealt * (2 + (share.part is not None and share.brings_kv)) + stages
+        calls = _CALLS_FOR_DOCUMENTS if self.problem.mask.documents and stages else 1
+        host = messages * hardware.message + calls * ((1 + stages) * hardware.kernel_call + stages * hardware.merge)
         inputs, output = (output, inputs) if backward else (inputs, output)
         return _Wave(
             inputs=self._team_seconds(inputs),
@@ -141,7 +145,7 @@ class CostModel:
             local=attend * (1 - self.remote_share) + hardware.ramp,
             stage=attend * self.remote_share / max(stages, 1) + hardware.ramp + merged / hardware.memory_bandwidth,
             copies=dealt * 2 * (inputs + output) / hardware.memory_bandwidth,
-            host=host,
+            host=host * (_BACKWARD_HOST if backward else 1),
         )
 
     def _team_seconds(self, parcel_bytes: float) -> float:

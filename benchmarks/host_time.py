@@ -1,0 +1,65 @@
+"""Host time of a warm call: against the bare kernel on one rank, and with and without `check` under torchrun.
+
+    python -m benchmarks.host_time
+    torchrun --nproc-per-node 8 -m benchmarks.host_time
+
+Tensors are tiny, so the device is never the limit. On several ranks each holds a document of its own, so the check
+is all that they exchange.
+"""
+
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.replay import kernels
+from sp_attn import Layout, SPAttention
+from sp_attn.bench.instruments import describe_machine
+from sp_attn.bench.world import init_world
+
+TOKENS, ROUNDS, CALLS = 16, 15, 40
+
+
+def median_microseconds(calls: dict[str, Callable[[], object]], device: torch.device) -> dict[str, float]:
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS + 1):
+        for name, call in calls.items():
+            torch.get_device_module(device).synchronize()
+            call()  # a checked call also brings the ranks into step
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            samples[name].append((time.perf_counter() - start) / CALLS * 1e6)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def main() -> None:
+    device = init_world(timeout_s=120)
+    size = dist.get_world_size()
+    q, k, v = torch.randn(3, 1, TOKENS, 2, 128, dtype=torch.bfloat16, device=device)
+    layout, documents = Layout.contiguous(size * TOKENS), list(range(0, size * TOKENS + 1, TOKENS))
+    calls: dict[str, Callable[[], object]]
+    if size > 1:
+        modules = {f"check={check}": SPAttention(strategy="ring", check=check) for check in (False, True)}
+        calls = {name: partial(module, q, k, v, layout, cu_seqlens=documents) for name, module in modules.items()}
+    else:
+        heads_first = [x.transpose(1, 2) for x in (q, k, v)]
+        calls = {
+            "bare fa3": partial(kernels.fa3_forward, q, k, v, False),
+            "bare cudnn": partial(kernels.cudnn_forward, *heads_first, False),
+        }
+        for backend in ("fa3", "cudnn") if device.type == "cuda" else ("auto",):
+            calls[f"SPAttention on {backend}"] = partial(SPAttention(backend=backend), q, k, v, layout)
+    results = median_microseconds(calls, device)
+    if dist.get_rank() == 0:
+        print(f"Host time per call on {size} rank(s), {describe_machine(device)['device']}")
+        for name, microseconds in results.items():
+            print(f"{name:24}{microseconds:8.0f} us")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
