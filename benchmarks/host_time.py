@@ -46,10 +46,11 @@ def main() -> None:
         modules = {f"check={check}": SPAttention(strategy="ring", check=check) for check in (False, True)}
         calls = {name: partial(module, q, k, v, layout, cu_seqlens=documents) for name, module in modules.items()}
     else:
-        heads_first = [x.transpose(1, 2) for x in (q, k, v)]
         calls = {
             "bare fa3": partial(kernels.fa3_forward, q, k, v, False),
-            "bare cudnn": partial(kernels.cudnn_forward, *heads_first, False),
+            "bare cudnn": partial(
+                kernels.cudnn_forward, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), False
+            ),
         }
         for backend in ("fa3", "cudnn") if device.type == "cuda" else ("auto",):
             calls[f"SPAttention on {backend}"] = partial(SPAttention(backend=backend), q, k, v, layout)
