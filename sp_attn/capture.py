@@ -31,7 +31,7 @@ def note_pass(program: object, name: str, x: Tensor) -> None:
 
 def refuse_new_program(device: torch.device) -> None:
     """Building one uploads tables too. Under capture they would stay unwritten, and be cached so."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         raise _too_cold("planning")
 
 

@@ -242,9 +242,10 @@ def test_a_window_moves_only_the_keys_it_reaches(device):
 def test_short_documents_in_a_balanced_layout_never_travel(device):
     boundaries = list(range(0, 40 * SIZE + 1, 5))
     layout = Layout.balanced(boundaries)
-    q, k, v = map(layout.shard, counting_inputs(layout.seq_len, device))
+    q, k, v = counting_inputs(5, device)
+    q, k, v = (layout.shard(x.repeat(1, 8 * SIZE, 1, 1)) for x in (q, k, v))
     with counted_bytes() as moved:
-        out = SPAttention(causal=True)(q, k, v % 5, layout, cu_seqlens=boundaries)
+        out = SPAttention(causal=True)(q, k, v, layout, cu_seqlens=boundaries)
     assert moved["calls"] == 0
     assert_values(out, per_row(layout.positions() % 5 / 2))
 
