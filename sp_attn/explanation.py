@@ -31,7 +31,7 @@ def explain(request: Request, rank: int) -> Explanation:
     forward, backward, passed_over = request.selection
     sent, received = program.forward_traffic(rank)
     size, waves = problem.queries.size, program.waves
-    calls = sum(len(stage.forward) for wave in waves for stage in wave.stages)
+    calls = sum(wave.calls for wave in waves)
     lines = [
         f"strategy   {_named(chosen)} on {size} rank(s)",
         f"forward    {forward.backend.name}: {forward.backend.label}",

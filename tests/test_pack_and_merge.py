@@ -1,10 +1,13 @@
 """The Triton and plain versions of pack and merge, each against indexing and maths written out here."""
 
+import random
+
 import pytest
 import torch
 
-from sp_attn.kernels.merge import merge_plain
+from sp_attn.kernels.merge import Partial, merge_plain
 from sp_attn.kernels.pack import Box, PlainPacker
+from sp_attn.runners.sums import SoftmaxSum
 
 pytest.importorskip("triton")
 from sp_attn.kernels.merge_triton import merge_triton
@@ -43,23 +46,43 @@ def test_pack_then_unpack(packer, dims):
         assert torch.equal(target.float(), torch.where(mark, x.float() + adds, 1))
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")  # the interpreter's log of an empty row
 @pytest.mark.parametrize("merge", [merge_plain, merge_triton])
-@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize(("dtype", "count", "target"), [(torch.float32, 3, 0), (torch.float32, 3, 1), (HALF, 2, 0)])
 @pytest.mark.parametrize("dim", [128, 24])
-def test_merge(merge, dtype, dim):
+def test_merge(merge, dtype, count, target, dim):
     torch.manual_seed(0)
-    whole, part = (
-        torch.randn(2, 50, 3, dim, device=DEVICE).to(dtype),
-        torch.randn(2, 40, 3, dim, device=DEVICE).to(HALF),
-    )
-    whole_lse, part_lse = 5 * torch.randn(2, 3, 50, device=DEVICE), 5 * torch.randn(2, 40, 3, device=DEVICE).mT
-    out, lse = whole[:, 7:47], whole_lse[:, :, 7:47]
-    out[:, :2], lse[:, :, :2], part[:, 1:3], part_lse[:, :, 1:3] = 0, -torch.inf, 0, -torch.inf
-    lse[:, :, 3], part_lse[:, :, 3] = 3000, 3001  # too large to exponentiate
-    expected, expected_lse = whole.double(), whole_lse.double()
-    both = torch.stack([lse, part_lse]).double()
-    weights = both.softmax(0).nan_to_num().transpose(2, 3).unsqueeze(4)
-    expected[:, 7:47], expected_lse[:, :, 7:47] = weights[0] * out + weights[1] * part, both.logsumexp(0)
-    merge(out, lse, part, part_lse)
-    torch.testing.assert_close(whole.double(), expected, rtol=torch.finfo(dtype).eps, atol=2e-6)
-    torch.testing.assert_close(whole_lse.double(), expected_lse, rtol=2e-7, atol=1e-6)
+    whole, whole_lse = torch.randn(2, 50, 3, dim, device=DEVICE).to(dtype), 5 * torch.randn(2, 3, 50, device=DEVICE)
+    parts = [Partial(whole[:, 7:47], whole_lse[:, :, 7:47])]
+    for _ in range(count - 1):
+        out, lse = torch.randn(2, 40, 3, dim, device=DEVICE).to(HALF), 5 * torch.randn(2, 40, 3, device=DEVICE)
+        parts.append(Partial(out, lse.mT))
+    for index, (out, lse) in enumerate(parts):
+        out[:, [index, 4]], lse[:, :, [index, 4]] = 0, -torch.inf  # row 4 is empty in all
+        lse[:, :, 5] = 3000 + index  # too large to exponentiate
+    lses, before = torch.stack([part.lse for part in parts]).double(), whole.clone()
+    weights = lses.softmax(0).nan_to_num().transpose(2, 3).unsqueeze(4)
+    expected = sum(weight * part.out for weight, part in zip(weights, parts, strict=True))
+    into = parts[target].out
+    merge(parts, into)
+    torch.testing.assert_close(into.double(), expected, rtol=torch.finfo(into.dtype).eps, atol=2e-6)
+    torch.testing.assert_close(parts[0].lse.double(), lses.logsumexp(0), rtol=2e-7, atol=1e-6)
+    assert torch.equal(whole[:, :7], before[:, :7]) and torch.equal(whole[:, 47:], before[:, 47:])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_sum_of_many_parts_rounds_once(seed):
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    spans = [rng.choice([slice(0, 8), slice(0, 8), slice(4, 8), slice(2, 5)]) for _ in range(rng.randint(1, 9))]
+    outs, lses = torch.zeros(len(spans), 1, 8, 2, 16), torch.full((len(spans), 1, 2, 8), -torch.inf)
+    q = torch.zeros(1, 8, 2, 16, dtype=HALF, device=DEVICE)
+    total = SoftmaxSum(q, 16, len(spans), depth=len(spans))
+    for out, lse, rows in zip(outs, lses, spans, strict=True):
+        out[:, rows] = torch.randn(out[:, rows].shape, generator=generator).to(HALF)
+        lse[:, :, rows] = torch.randn(lse[:, :, rows].shape, generator=generator)
+        total.add(rows, out[:, rows].to(DEVICE, HALF), lse[:, :, rows].to(DEVICE, copy=True))
+    out, lse = total.result()
+    expected = (lses.double().softmax(0).nan_to_num().transpose(2, 3).unsqueeze(4) * outs).sum(0)
+    assert out.dtype == HALF
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=torch.finfo(HALF).eps / 2, atol=1e-6)
+    torch.testing.assert_close(lse.cpu(), lses.logsumexp(0))

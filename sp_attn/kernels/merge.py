@@ -1,7 +1,8 @@
-"""Merging attention over one set of keys into attention over another, by their LSEs."""
+"""Merging attention over several sets of keys into one, by their LSEs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,18 +10,25 @@ from torch import Tensor
 from sp_attn.kernels import has_triton
 
 
+class Partial(NamedTuple):
+    """Attention over some of the keys."""
+
+    out: Tensor  # [batch, rows, heads, dim]
+    lse: Tensor  # [batch, heads, rows]
+
+
 def finite(lse: Tensor) -> Tensor:
     """The LSE with 0 for rows that see nothing, so that subtracting it gives no NaN."""
     return lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0.0)
 
 
-def merge(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -> None:
-    """Update `out` [batch, rows, heads, dim] and `lse` [batch, heads, rows] in place."""
-    _implementation(out.is_cuda and lse.dtype == torch.float32)(out, lse, part_out, part_lse)
+def merge(parts: Sequence[Partial], into: Tensor) -> None:
+    """Merge two or three parts. The output goes to `into`, which may be any part's, and the LSE to the first's."""
+    _implementation(into.is_cuda and parts[0].lse.dtype == torch.float32)(parts, into)
 
 
 @cache
-def _implementation(fits_triton: bool) -> Callable[[Tensor, Tensor, Tensor, Tensor], None]:
+def _implementation(fits_triton: bool) -> Callable[[Sequence[Partial], Tensor], None]:
     if fits_triton and has_triton():
         from sp_attn.kernels.merge_triton import merge_triton
 
@@ -28,11 +36,15 @@ def _implementation(fits_triton: bool) -> Callable[[Tensor, Tensor, Tensor, Tens
     return merge_plain
 
 
-def merge_plain(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -> None:
-    # Weights come from the difference to the larger LSE, not to the merged one, whose rounding would scale them.
-    top = finite(torch.maximum(lse, part_lse))
-    old, new = (lse - top).exp(), (part_lse - top).exp()
-    total = old + new
-    lse.copy_(top + total.log())
-    old, new = ((weight / total.clamp(min=1)).transpose(1, 2).unsqueeze(3) for weight in (old, new))
-    out.copy_(out * old + part_out * new)
+def merge_plain(parts: Sequence[Partial], into: Tensor) -> None:
+    # Weights come from the difference to the largest LSE, not to the merged one, whose rounding would scale them.
+    lses = torch.stack([part.lse for part in parts])
+    top = finite(lses.amax(0))
+    weights = (lses - top).exp()
+    total = weights.sum(0)
+    parts[0].lse.copy_(top + total.log())
+    weights = (weights / total.clamp(min=1)).transpose(2, 3).unsqueeze(4)
+    merged = parts[0].out * weights[0]
+    for part, weight in zip(parts[1:], weights[1:], strict=True):
+        merged.addcmul_(part.out, weight)
+    into.copy_(merged)

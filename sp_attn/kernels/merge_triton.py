@@ -1,35 +1,38 @@
 """The merge in one pass over memory."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from sp_attn.kernels.launcher import Launcher
+from sp_attn.kernels.merge import Partial
 
 _TILE_ELEMENTS = 4096
 
 
-def merge_triton(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) -> None:
-    batch, rows, heads, dim = out.shape
+def merge_triton(parts: Sequence[Partial], into: Tensor) -> None:
+    batch, rows, heads, dim = into.shape
     columns = 1 << (dim - 1).bit_length()
     tile_rows = min(max(_TILE_ELEMENTS // columns, 1), 128)
-    strides = (*out.stride()[:3], *part_out.stride()[:3], *lse.stride(), *part_lse.stride())
+    a, b, c = parts[0], parts[1], parts[-1]
+    tensors = (into, a.out, b.out, c.out, a.lse, b.lse, c.lse)
+    strides = [stride for tensor in tensors for stride in tensor.stride()[:3]]
     programs = -(-rows // tile_rows) * batch * heads
-    _LAUNCH(programs, (out, lse, part_out, part_lse), (*strides, batch, rows, heads, dim, tile_rows, columns))
+    _LAUNCH(programs, tensors, (*strides, batch, rows, heads, len(parts) > 2, dim, tile_rows, columns))
 
 
-_LSE_STRIDES = ["lse_batch", "lse_head", "lse_row", "part_lse_batch", "part_lse_head", "part_lse_row"]
+_LSES = ["a_lse", "b_lse", "c_lse"]
+_LSE_STRIDES = [f"{lse}_{axis}" for lse in _LSES for axis in ("batch", "head", "row")]
 
 
-@triton.jit(
-    do_not_specialize=["batch", "length", "heads", *_LSE_STRIDES],
-    do_not_specialize_on_alignment=["lse", "part_lse"],
-)
+@triton.jit(do_not_specialize=["batch", "length", "heads", *_LSE_STRIDES], do_not_specialize_on_alignment=_LSES)
 def _merge(  # type: ignore[no-untyped-def]
-    out, lse, part, part_lse,
-    out_batch, out_row, out_head, part_batch, part_row, part_head,
-    lse_batch, lse_head, lse_row, part_lse_batch, part_lse_head, part_lse_row,
-    batch, length, heads, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    into, a, b, c, a_lse, b_lse, c_lse,
+    into_batch, into_row, into_head, a_batch, a_row, a_head, b_batch, b_row, b_head, c_batch, c_row, c_head,
+    a_lse_batch, a_lse_head, a_lse_row, b_lse_batch, b_lse_head, b_lse_row, c_lse_batch, c_lse_head, c_lse_row,
+    batch, length, heads, HAS_C: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
     head = (program % heads).to(tl.int64)
@@ -39,21 +42,29 @@ def _merge(  # type: ignore[no-untyped-def]
     live_rows = rows < length
     live = live_rows[:, None] & (columns < DIM)
 
-    out += sample * out_batch + head * out_head + rows[:, None] * out_row + columns
-    part += sample * part_batch + head * part_head + rows[:, None] * part_row + columns
-    lse += sample * lse_batch + head * lse_head + rows * lse_row
-    part_lse += sample * part_lse_batch + head * part_lse_head + rows * part_lse_row
-    old_out, new_out = tl.load(out, live).to(tl.float32), tl.load(part, live).to(tl.float32)
-    old_lse, new_lse = tl.load(lse, live_rows, 0.0), tl.load(part_lse, live_rows, 0.0)
+    a_lse += sample * a_lse_batch + head * a_lse_head + rows * a_lse_row
+    a_out = tl.load(a + sample * a_batch + head * a_head + rows[:, None] * a_row + columns, live)
+    b_out = tl.load(b + sample * b_batch + head * b_head + rows[:, None] * b_row + columns, live)
+    a_log = tl.load(a_lse, live_rows, 0.0)
+    b_log = tl.load(b_lse + sample * b_lse_batch + head * b_lse_head + rows * b_lse_row, live_rows, 0.0)
+    top = tl.maximum(a_log, b_log)
+    if HAS_C:
+        c_out = tl.load(c + sample * c_batch + head * c_head + rows[:, None] * c_row + columns, live)
+        c_log = tl.load(c_lse + sample * c_lse_batch + head * c_lse_head + rows * c_lse_row, live_rows, 0.0)
+        top = tl.maximum(top, c_log)
 
-    top = tl.maximum(old_lse, new_lse)
     top = tl.where(top == float("-inf"), 0.0, top)
-    old, new = tl.exp(old_lse - top), tl.exp(new_lse - top)
-    total = old + new  # 1 or more, or 0 where neither side saw a key
-    share = 1.0 / tl.maximum(total, 1.0)
-    tl.store(out, old_out * (old * share)[:, None] + new_out * (new * share)[:, None], live)
-    tl.debug_barrier()  # several warps read a row's LSE, and one overwrites it
-    tl.store(lse, top + tl.log(total), live_rows)
+    a_weight, b_weight = tl.exp(a_log - top), tl.exp(b_log - top)
+    total = a_weight + b_weight  # 1 or more in the end, or 0 where no part saw a key
+    merged = a_out.to(tl.float32) * a_weight[:, None] + b_out.to(tl.float32) * b_weight[:, None]
+    if HAS_C:
+        c_weight = tl.exp(c_log - top)
+        total += c_weight
+        merged += c_out.to(tl.float32) * c_weight[:, None]
+    merged *= (1.0 / tl.maximum(total, 1.0))[:, None]
+    tl.debug_barrier()  # what one warp overwrites, another may have had to read
+    tl.store(into + sample * into_batch + head * into_head + rows[:, None] * into_row + columns, merged, live)
+    tl.store(a_lse, top + tl.log(total), live_rows)
 
 
 _LAUNCH = Launcher(_merge)

@@ -46,7 +46,8 @@ def _schedules(problem: Problem, strategy: str, degree: int, split_queries: bool
         return [Schedule(strategy, 1, problem.heads)]
     if degree == 1:  # whole K/V heads, so that none travels twice
         group = problem.heads // problem.kv_heads
-        return [Schedule(strategy, 1, grain * group) for grain in _grains(problem.kv_heads, (1, 2, 4))]
+        counts = (1, 2, 4) if strategy == "gather" else (1, 2)  # a ring's waves only save memory
+        return [Schedule(strategy, 1, grain * group) for grain in _grains(problem.kv_heads, counts)]
     heads = -(-problem.heads // degree)
     shapes = [(grain, False) for grain in _grains(heads, _WAVE_COUNTS)]
     shapes += [(grain, True) for grain in _grains(heads - 2, (1, 2)) if grain > 1]

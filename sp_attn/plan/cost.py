@@ -131,8 +131,10 @@ class CostModel:
         inputs = cells * self.q_bytes + share.brings_kv * self.keys * kv_heads * self.kv_bytes
         output = cells * self.out_bytes
         received = self.remote_keys * kv_heads * self.kv_bytes / max(stages, 1)
-        # Passes over memory: a merge or a sum in fp32 takes five times a tensor's bytes, a pack twice.
-        merged = 5 * output * min(self.remote_share * 2, 1) + received * (9 if backward else 2 + 2 * (stages == 1))
+        # Passes over memory: a sum in fp32 takes five times a tensor's bytes, a merge three, a pack two.
+        merged = (5 if backward else 3) * output * min(self.remote_share * 2, 1) + received * (
+            9 if backward else 2 + 2 * (stages == 1)
+        )
         dealt = self.degree > 1
         messages = dealt * (2 + (share.part is not None and share.brings_kv)) + stages
         calls = _CALLS_FOR_DOCUMENTS if self.problem.mask.documents and stages else 1

@@ -34,18 +34,27 @@ class BoundWave(NamedTuple):
     stages: list[BoundStage]
     reuses_kv: bool  # of the wave before
     passes_kv_on: bool
-    partials: int  # the most forward calls that any row is in
+    calls: int  # of the forward
+    depth: int  # the most of them that any row is in
 
 
 class Program:
     def __init__(self, plan: Plan, selection: Selection, params: KernelParams, size: int) -> None:
         self.plan, self.selection, self.params, self.size = plan, selection, params, size
+        deals = any(route.collective for wave in plan.waves for route in wave.inputs)
+        stage_count = len(plan.waves[0].stages)
+        self.gathers_ahead = stage_count == 2 and not deals  # K/V are at hand, so they can be sent a wave early
+        self._may_alternate = stage_count == 1 and deals and len(plan.waves) > 1 and params.device.type == "cuda"
+        self.has_run = False
+        waves_overlap = len(plan.waves) > 1 and (
+            self.gathers_ahead or any(w.output and w.output.collective for w in plan.waves)
+        )
         calls = cache(self._calls)  # waves of equal shape share their kernels
         self.waves = []
         for wave, following in zip(plan.waves, [*plan.waves[1:], None], strict=True):
             stages = []
             for index, stage in enumerate(wave.stages):
-                overlapped = len(plan.waves) > 1 or index + 1 < len(wave.stages)
+                overlapped = waves_overlap or index + 1 < len(wave.stages)
                 shape = params._replace(
                     heads=span(wave.heads), kv_heads=span(wave.kv_heads), sm_margin=SMS_FOR_NCCL * overlapped
                 )
@@ -59,11 +68,6 @@ class Program:
                     )
                 )
             self.waves.append(self._wave(wave, stages, following))
-        deals = any(route.collective for wave in plan.waves for route in wave.inputs)
-        stage_count = len(plan.waves[0].stages)
-        self.gathers_ahead = stage_count == 2 and not deals  # K/V are at hand, so they can be sent a wave early
-        self._may_alternate = stage_count == 1 and deals and len(plan.waves) > 1 and params.device.type == "cuda"
-        self.has_run = False
 
     @property
     def alternates(self) -> bool:
@@ -95,7 +99,8 @@ class Program:
             stages=stages,
             reuses_kv=_reuses_kv(wave),
             passes_kv_on=following is not None and _reuses_kv(following),
-            partials=max(accumulate(step for _, step in steps), default=0),
+            calls=len(spans),
+            depth=max(accumulate(step for _, step in steps), default=0),
         )
 
     def _carrier(self, route: Route, *dims: int) -> Carrier:

@@ -60,7 +60,7 @@ class Feed:
 
 def forward(feed: Feed, q: Tensor) -> Attended:
     wave, sinks = feed.wave, feed.shared.sinks
-    total = SoftmaxSum(q, feed.v.shape[3], wave.partials + (sinks is not None))
+    total = SoftmaxSum(q, feed.v.shape[3], wave.calls + (sinks is not None), wave.depth + (sinks is not None))
     for index, stage in enumerate(wave.stages):
         _attend(stage, total, q, *feed.take(index))
     if sinks is not None:
