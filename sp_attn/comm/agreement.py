@@ -60,10 +60,12 @@ class _Channel:
         self.calls += 1
         store, call = self.store, self.calls
         store.append(f"{call}/records", json.dumps({"rank": group.rank, **record}) + "\n")
-        if store.add(f"{call}/arrived", 1) == group.size:
+        arrived = store.add(f"{call}/arrived", 1)
+        if arrived == 1:  # it has to wait anyway. All ranks came to the last call, so are done with the one before
+            for key in ("records", "arrived", "verdict"):
+                store.delete_key(f"{call - 2}/{key}")
+        if arrived == group.size:
             verdict = self._publish(_judge(self._records(), group))
-            for key in ("records", "arrived", "verdict"):  # every rank is here, so done with the last call
-                store.delete_key(f"{call - 1}/{key}")
         else:
             patience = group.timeout() if timeout is None else timedelta(seconds=max(timeout, 1e-3))
             try:
@@ -73,14 +75,17 @@ class _Channel:
                 complete = len(records) == group.size
                 verdict = self._publish(_judge(records, group) if complete else _absence(records, group, patience))
             else:
-                verdict = json.loads(store.get(f"{call}/verdict"))
+                verdict = json.loads(self._read("verdict"))
         if verdict.get("final"):
             self.final = verdict
         return verdict
 
     def _records(self) -> list[Record]:
-        lines = self.store.get(f"{self.calls}/records").splitlines()
-        return sorted(map(json.loads, lines), key=lambda record: record["rank"])
+        return sorted(map(json.loads, self._read("records").splitlines()), key=lambda record: record["rank"])
+
+    def _read(self, key: str) -> bytes:
+        """Of a key that exists. A swap that cannot match takes one round trip, where `get` takes two."""
+        return self.store.compare_set(f"{self.calls}/{key}", "?", "?")
 
     def _publish(self, verdict: Verdict) -> Verdict:
         return json.loads(self.store.compare_set(f"{self.calls}/verdict", "", json.dumps(verdict)))

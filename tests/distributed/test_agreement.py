@@ -121,9 +121,9 @@ def test_the_thousandth_call_is_checked_and_the_store_does_not_grow(device):
     def step(number):  # each rank's tokens are one document, so the check is all that they exchange
         return attention(q, k, v, layout, cu_seqlens=[0, 2, 4], tag=number)
 
-    step(0)
+    step(0), step(1)
     keys_before = key_count()
-    for number in range(1, 1000):
+    for number in range(2, 1000):
         step(number)
     with pytest.raises(RankMismatchError, match="tag: 1000 on rank 0; 1001 on rank 1"):
         step(1000 + RANK)
