@@ -85,5 +85,6 @@ BACKENDS = (
         kernel=CudnnKernel,
         probe=_probe,
         install="install a CUDA build of PyTorch",
+        ran_on="H100",
     ),
 )

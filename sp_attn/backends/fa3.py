@@ -111,5 +111,6 @@ BACKENDS = (
         kernel=partial(Fa3Kernel, "fa3_fwd_interface"),
         probe=partial(_probe, "fa3_fwd_interface", "fa3_fwd_config"),
         install="pip install fa3-fwd",
+        ran_on="H100",
     ),
 )

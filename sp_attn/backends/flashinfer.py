@@ -123,5 +123,6 @@ BACKENDS = (
         kernel=PrefillKernel,
         probe=_probe,
         install=INSTALL,
+        ran_on="H100",
     ),
 )

@@ -64,6 +64,6 @@ BACKENDS = (
             mixed_head_dims=None,
         ),
         kernel=ReferenceKernel,
-        ran_on="CPU",
+        ran_on="CPU, H100",
     ),
 )

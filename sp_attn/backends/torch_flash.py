@@ -124,6 +124,7 @@ BACKENDS = (
         kernel=CudaKernel,
         probe=_probe_cuda,
         install="install a CUDA build of PyTorch",
+        ran_on="H100",
     ),
     Backend(
         name="torch",

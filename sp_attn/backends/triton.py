@@ -97,7 +97,9 @@ _COMPILED = Capabilities(
 _INTERPRETED = replace(_COMPILED, devices=("cpu",), dtypes=(torch.float16, torch.float32), archs=None)
 
 BACKENDS: tuple[Backend, ...] = (
-    Backend("triton", "Triton", _COMPILED, TritonKernel, _probe_compiler, install="pip install 'triton>=3.6'"),
+    Backend(
+        "triton", "Triton", _COMPILED, TritonKernel, _probe_compiler, install="pip install 'triton>=3.6'", ran_on="H100"
+    ),
     Backend(
         "triton",
         "Triton interpreter",
@@ -105,5 +107,6 @@ BACKENDS: tuple[Backend, ...] = (
         TritonKernel,
         _probe_interpreter,
         install="pip install 'triton>=3.6' 'numpy<2.4', and set TRITON_INTERPRET=1",
+        ran_on="CPU",
     ),
 )

@@ -146,6 +146,7 @@ BACKENDS = (
         kernel=FmhaV2Kernel,
         probe=_probe_hopper,
         install=INSTALL,
+        ran_on="H100",
     ),
     Backend(
         name="trtllm",
