@@ -7,6 +7,10 @@ from sp_attn import Layout
 HEAD_COUNTS = [(1, 1), (2, 2), (2, 1), (3, 3), (4, 2), (5, 5), (6, 1), (8, 8), (9, 3), (12, 2), (12, 12), (16, 4)]
 
 
+def spelled(ranges):
+    return [index for start, stop in ranges for index in range(start, stop)]
+
+
 def cuts(rng, length, pieces):
     """Boundaries from 0 to `length`; pieces may be empty."""
     return [0, *sorted(rng.randint(0, length) for _ in range(pieces - 1)), length]

@@ -12,11 +12,7 @@ from sp_attn import Layout
 from sp_attn.balance import balanced
 from sp_attn.bench.workloads import WORKLOADS
 from sp_attn.layout import _place
-from tests.random_cases import cuts, random_layout
-
-
-def spelled(ranges):
-    return [index for start, stop in ranges for index in range(start, stop)]
+from tests.random_cases import cuts, random_layout, spelled
 
 
 @pytest.mark.parametrize("seed", range(200))

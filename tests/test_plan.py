@@ -16,13 +16,9 @@ from sp_attn.plan.choose import strategies
 from sp_attn.plan.model import Problem, Schedule
 from sp_attn.ranges import count, span
 from tests.oracle import visibility
-from tests.random_cases import HEAD_COUNTS, cuts, random_layout, random_window
+from tests.random_cases import HEAD_COUNTS, cuts, random_layout, random_window, spelled
 
 RULES = [BlockRules("single"), BlockRules("single", square_causal=True), BlockRules("varlen"), BlockRules("any")]
-
-
-def spelled(ranges):
-    return [index for start, stop in ranges for index in range(start, stop)]
 
 
 def random_problem(rng, size):

@@ -48,14 +48,7 @@ class AscendKernel(FlashKernel):
         return out_and_lse(result, "flash-attn-npu")
 
     def _backward(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        segments: Segments | None,
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         dim = self.params.head_dim
         padding = (0, -dim % _BACKWARD_DIM_MULTIPLE)

@@ -5,8 +5,8 @@ import inspect
 
 from torch import Tensor
 
-from sp_attn.backends.base import FLASH_HEAD_DIMS, HALF_DTYPES, Backend, Capabilities, Feature, KernelParams
-from sp_attn.backends.flash_family import FlashKernel, Segments, out_and_lse, without_dispatcher
+from sp_attn.backends.base import FLASH_HEAD_DIMS, HALF_DTYPES, Backend, Capabilities, KernelParams
+from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments, out_and_lse, without_dispatcher
 from sp_attn.blocks import Block, BlockRules
 
 _MODULE = "flash_attn.flash_attn_interface"
@@ -32,14 +32,7 @@ class Fa2Kernel(FlashKernel):
         return out_and_lse(result, "FlashAttention-2")
 
     def _backward(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        segments: Segments | None,
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
         backward = self.library._flash_attn_varlen_backward if segments else self.library._flash_attn_backward
@@ -66,11 +59,7 @@ BACKENDS = (
         capabilities=Capabilities(
             devices=("cuda",),
             dtypes=HALF_DTYPES,
-            features=Feature.WINDOW
-            | Feature.SOFTCAP
-            | Feature.KEY_MASK
-            | Feature.BACKWARD
-            | Feature.DETERMINISTIC_BACKWARD,
+            features=FLASH_FEATURES,
             rules=BlockRules("varlen"),
             archs=range(80, 130),
             head_dims=FLASH_HEAD_DIMS,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from sp_attn.backends.base import FLASH_HEAD_DIMS, HALF_DTYPES, Backend, Capabilities, Feature, KernelParams
-from sp_attn.backends.flash_family import FlashKernel, Segments, out_and_lse, without_dispatcher
+from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments, out_and_lse, without_dispatcher
 from sp_attn.blocks import Block, BlockRules
 
 _BACKWARD = Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD
@@ -37,14 +37,7 @@ class Fa3Kernel(FlashKernel):
         return out_and_lse(self._call_forward(q, k, v, **varlen), "FlashAttention-3")
 
     def _backward(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        segments: Segments | None,
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = (x.new_empty(x.shape) for x in (q, k, v))
         without_dispatcher(self.library._flash_attn_backward)(
@@ -86,7 +79,7 @@ def _probe(module: str, config: str, declared: Capabilities) -> Capabilities:
 _FULL_BUILD = Capabilities(
     devices=("cuda",),
     dtypes=HALF_DTYPES,
-    features=Feature.WINDOW | Feature.SOFTCAP | Feature.KEY_MASK | _BACKWARD,
+    features=FLASH_FEATURES,
     rules=BlockRules("varlen"),
     archs=range(80, 91),
     head_dims=FLASH_HEAD_DIMS,

@@ -5,8 +5,8 @@ import inspect
 
 from torch import Tensor
 
-from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, KernelParams
-from sp_attn.backends.flash_family import FlashKernel, Segments, out_and_lse
+from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, KernelParams
+from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments, out_and_lse
 from sp_attn.blocks import Block, BlockRules
 
 _MODULE = "flash_attn.cute.interface"
@@ -31,14 +31,7 @@ class Fa4Kernel(FlashKernel):
         return out_and_lse(result, "FlashAttention-4")
 
     def _backward(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        segments: Segments | None,
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         varlen = segments._asdict() if segments else {}
         dq, dk, dv = self.library._flash_attn_bwd(
@@ -73,11 +66,7 @@ BACKENDS = (
         capabilities=Capabilities(
             devices=("cuda",),
             dtypes=HALF_DTYPES,
-            features=Feature.WINDOW
-            | Feature.SOFTCAP
-            | Feature.KEY_MASK
-            | Feature.BACKWARD
-            | Feature.DETERMINISTIC_BACKWARD,
+            features=FLASH_FEATURES,
             rules=BlockRules("varlen"),
             archs=range(90, 120),
             head_dims=range(8, 129, 8),

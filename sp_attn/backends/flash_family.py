@@ -8,9 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sp_attn.backends.base import Kernel, KernelParams
+from sp_attn.backends.base import Feature, Kernel, KernelParams
 from sp_attn.blocks import CAUSAL, Block
 from sp_attn.kernels.tables import upload
+
+# Of a full build of FlashAttention 2, 3 or 4. The key mask is ours: see `_Packing`.
+FLASH_FEATURES = Feature.WINDOW | Feature.SOFTCAP | Feature.KEY_MASK | Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD
 
 
 class Segments(NamedTuple):
@@ -48,14 +51,7 @@ class FlashKernel(Kernel):
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None) -> tuple[Tensor, Tensor]: ...
 
     def _backward(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        segments: Segments | None,
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         raise NotImplementedError(f"{type(self).__name__} is forward-only")
 

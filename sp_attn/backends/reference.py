@@ -8,32 +8,31 @@ from sp_attn.backends.chunked import ChunkedKernel, sum_repeated_heads
 from sp_attn.backends.skip_rule import drop_tiles
 from sp_attn.blocks import BlockRules
 from sp_attn.dtypes import accumulation_dtype
+from sp_attn.kernels.merge import finite
 
 
 class ReferenceKernel(ChunkedKernel):
     def _forward_chunk(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(q.device.type, enabled=False):
-            q, k, v = map(self._heads_first, (q, k, v))
-            scores = self._scores(q, k).masked_fill(~visible, -torch.inf)
-            if self.params.skip_threshold:
-                # A chunk holds whole query tiles and, as there is no window, starts at key 0.
-                scores = drop_tiles(scores, self.params.skip_threshold)
-            lse = scores.logsumexp(3)
-            weights = (scores - lse.masked_fill(lse.isneginf(), 0).unsqueeze(3)).exp()
-            return (weights @ v).transpose(1, 2), lse
+        q, k, v = map(self._heads_first, (q, k, v))
+        scores = self._scores(q, k).masked_fill(~visible, -torch.inf)
+        if self.params.skip_threshold:
+            # A chunk holds whole query tiles and, as there is no window, starts at key 0.
+            scores = drop_tiles(scores, self.params.skip_threshold)
+        lse = scores.logsumexp(3)
+        weights = (scores - finite(lse).unsqueeze(3)).exp()
+        return (weights @ v).transpose(1, 2), lse
 
     def _backward_chunk(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, visible: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         kv_heads = k.shape[2]
-        with torch.autocast(q.device.type, enabled=False):
-            dout, q, k, v, out = map(self._heads_first, (dout, q, k, v, out))
-            scores = self._scores(q, k)
-            weights = (scores - lse.unsqueeze(3)).masked_fill(~visible, -torch.inf).exp()
-            dscores = weights * (dout @ v.mT - (dout * out).sum(3, keepdim=True)) * self.params.scale
-            if self.params.softcap:
-                dscores *= 1 - (scores / self.params.softcap).square()
-            dq, dk, dv = (x.transpose(1, 2) for x in (dscores @ k, dscores.mT @ q, weights.mT @ dout))
+        dout, q, k, v, out = map(self._heads_first, (dout, q, k, v, out))
+        scores = self._scores(q, k)
+        weights = (scores - lse.unsqueeze(3)).masked_fill(~visible, -torch.inf).exp()
+        dscores = weights * (dout @ v.mT - (dout * out).sum(3, keepdim=True)) * self.params.scale
+        if self.params.softcap:
+            dscores *= 1 - (scores / self.params.softcap).square()
+        dq, dk, dv = (x.transpose(1, 2) for x in (dscores @ k, dscores.mT @ q, weights.mT @ dout))
         return dq, sum_repeated_heads(dk, kv_heads), sum_repeated_heads(dv, kv_heads)
 
     def _heads_first(self, x: Tensor) -> Tensor:

@@ -22,14 +22,7 @@ class CudaKernel(FlashKernel):
         return aten._flash_attention_forward.default(q, k, v, *positional, False, **keywords)[:2]
 
     def _backward(
-        self,
-        dout: Tensor,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor,
-        segments: Segments | None,
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         positional, keywords = self._arguments(q, k, segments)
         rng_state = q.new_empty(2, dtype=torch.uint64)  # unread without dropout
