@@ -1,9 +1,8 @@
 """Admitting a call: validating it, or recalling that an equal one was valid, and agreeing on it with the group."""
 
-import hashlib
 from collections.abc import Hashable
-from dataclasses import fields, is_dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -154,33 +153,11 @@ def _agreed_fields(request: Request, call: Arguments) -> dict[str, str]:
         "layout": request.queries.summary if request.queries else "None",
         "kv_layout": request.keys.summary if request.keys and form.has_kv_layout else "None",
         "key_mask": "None" if form.mask_heads is None else f"a mask for {form.mask_heads} head(s)",
-        "cu_seqlens": _printed(request.boundaries),
+        "cu_seqlens": agreement.printed(request.boundaries),
         "sinks": "None" if call.sinks is None else "given",
         "requires_grad": call.gradients() or "no gradients",
         "timestep": "None" if call.timestep is None else f"{float(call.timestep):.6g}",
         "skip_softmax active": str(form.skipping),
         "return_lse": str(bool(call.return_lse)),
-        "tag": _printed(_plain(call.tag)),
+        "tag": agreement.printed(call.tag),
     }
-
-
-def _printed(value: Any) -> str:
-    text = repr(value)
-    return text if len(text) <= 120 else f"{text[:100]} ... (digest {hashlib.sha1(text.encode()).hexdigest()[:16]})"
-
-
-def _plain(value: Any) -> Any:
-    """A value that prints alike on all ranks if it is equal on all: no devices, and no hash order."""
-    if isinstance(value, dict):
-        return sorted(((_plain(key), _plain(item)) for key, item in value.items()), key=repr)
-    if isinstance(value, set | frozenset):
-        return sorted(map(_plain, value), key=repr)
-    if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
-    if is_dataclass(value) and not isinstance(value, type):
-        return type(value).__name__, _plain({field.name: getattr(value, field.name) for field in fields(value)})
-    if type(value).__repr__ is object.__repr__:  # it would print as an address
-        if not hasattr(value, "__dict__"):
-            raise TypeError(f"tag must be a value that can be compared between processes, such as an int; got {value}")
-        return type(value).__name__, _plain(vars(value))
-    return value.tolist() if hasattr(value, "tolist") else value

@@ -13,7 +13,7 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.explanation import Explanation, explain
 from sp_attn.layout import Layout
 from sp_attn.links import Links
-from sp_attn.options import Options, flag, positive
+from sp_attn.options import Options, flag, timeout_seconds
 from sp_attn.request import Arguments
 from sp_attn.runners.autograd import autocast_device, run
 from sp_attn.skip_softmax import SkipSoftmax
@@ -53,8 +53,7 @@ class SPAttention(torch.nn.Module):
             *(deterministic, Links() if links is None else links),
         )
         options.check_for(reference.known_size())
-        seconds = None if timeout is None else positive("timeout", timeout, "in seconds, or None for the group's")
-        self._settings = Settings(reference, options, flag("check", check), seconds)
+        self._settings = Settings(reference, options, flag("check", check), timeout_seconds(timeout))
         self._recipe = recipe_of(self._settings)
 
     def forward(

@@ -119,6 +119,10 @@ def positive(name: str, value: Any, alternative: str) -> float:
     return float(value)
 
 
+def timeout_seconds(timeout: Any) -> float | None:
+    return None if timeout is None else positive("timeout", timeout, "in seconds, or None for the group's")
+
+
 def _check_name(argument: str, value: Any, names: tuple[str, ...]) -> None:
     if value not in names:
         raise ValueError(f"unknown {argument} {value!r}; use one of {', '.join(map(repr, names))}")

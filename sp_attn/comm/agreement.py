@@ -4,6 +4,8 @@ Each rank appends its record and counts itself in. The last to arrive reads all 
 A rank that tires of waiting publishes one instead. The first verdict written stands, so all ranks obey the same.
 """
 
+import dataclasses
+import hashlib
 import json
 import os
 from collections import defaultdict
@@ -38,6 +40,31 @@ def last_call(group: Group) -> int:
 def report_failure(group: Group, error: Exception, timeout: float | None) -> None:
     """Stand in for `agree` on a rank that is about to raise, so that the others raise too."""
     _channel(group).meet(group, {"error": f"{type(error).__name__}: {error}"[:_LONGEST_QUOTE]}, timeout)
+
+
+def printed(value: Any) -> str:
+    """A value as a field of `agree`."""
+    text = repr(_plain(value))
+    return text if len(text) <= 120 else f"{text[:100]} ... (digest {hashlib.sha1(text.encode()).hexdigest()[:16]})"
+
+
+def _plain(value: Any) -> Any:
+    """A value that prints alike on all ranks if it is equal on all: no devices, and no hash order."""
+    if isinstance(value, dict):
+        return sorted(((_plain(key), _plain(item)) for key, item in value.items()), key=repr)
+    if isinstance(value, set | frozenset):
+        return sorted(map(_plain, value), key=repr)
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return type(value).__name__, _plain(
+            {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        )
+    if type(value).__repr__ is object.__repr__:  # it would print as an address
+        if not hasattr(value, "__dict__"):
+            raise TypeError(f"tag must be a value that can be compared between processes, such as an int; got {value}")
+        return type(value).__name__, _plain(vars(value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 class _Channel:

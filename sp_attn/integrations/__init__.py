@@ -1,0 +1,1 @@
+"""One-call integrations. Each imports its library when it is imported itself."""

@@ -1,0 +1,61 @@
+"""The ranks' agreement on a model's forward, which stands in for a check in each of its layers."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sp_attn.comm import agreement
+from sp_attn.comm.group import GroupLike, GroupRef
+from sp_attn.options import flag, timeout_seconds
+
+_PRIME = 2**31 - 1
+
+
+class StepCheck:
+    """One per parallelised model, whose attention modules are then built with `check=False`."""
+
+    def __init__(self, group: GroupLike, options: Mapping[str, Any]) -> None:
+        """`options` are those given to `parallelize`; `check` and `timeout` among them are for this object."""
+        self._group = GroupRef(group)
+        self._check = flag("check", options.get("check", True))
+        self._timeout = timeout_seconds(options.get("timeout"))
+        self._options = {name: value for name, value in options.items() if name not in ("check", "timeout")}
+        self._steps = 0
+
+    @contextmanager
+    def step(self) -> Iterator[dict[str, Any]]:
+        """Validate a forward's inputs inside, and put by name into the dict what all ranks must have alike.
+
+        The ranks meet on leaving. An error raised inside reaches them all. A tensor counts by its values.
+        """
+        group = self._group.resolve()
+        fields: dict[str, Any] = {}
+        if not self._check or group.size == 1:
+            yield fields
+            return
+        self._steps += 1
+        try:
+            yield fields
+            agreed = {"step (forwards of this model so far)": self._steps, **self._options, **fields}
+            printed = {name: _printed(value) for name, value in agreed.items()}
+        except Exception as error:
+            agreement.report_failure(group, error, self._timeout)
+            raise
+        agreement.agree(group, printed, None, self._timeout)
+
+
+def _printed(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} {list(value.shape)} with checksum {_checksum(value):08x}"
+    return agreement.printed(value)
+
+
+def _checksum(x: Tensor) -> int:
+    """Of the bits and their order. Integer sums are exact, so equal tensors agree on any device. One sync."""
+    flat = x.detach().contiguous().view(-1)
+    words = flat.view(torch.int16 if flat.element_size() > 1 else torch.uint8)
+    weights = torch.arange(len(words), device=x.device).remainder_(65521).add_(1)
+    return int(weights.mul_(words).sum()) % _PRIME
