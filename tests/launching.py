@@ -1,15 +1,18 @@
 """Starting programs from tests, always with a time limit."""
 
+import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
-def python(*arguments, timeout, env=None):
-    """Run Python in the repository's root. The result's stdout includes stderr."""
-    command = [sys.executable, *map(str, arguments)]
+def run(*command, timeout, env=None):
+    """Run a program in the repository's root. The result's stdout includes stderr."""
+    command = list(map(str, command))
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=ROOT, env=env, **pipes) as process:
         try:
@@ -21,6 +24,19 @@ def python(*arguments, timeout, env=None):
     return subprocess.CompletedProcess(command, process.returncode, output)
 
 
+def python(*arguments, timeout, env=None):
+    return run(sys.executable, *arguments, timeout=timeout, env=env)
+
+
 def torchrun(ranks, *arguments, timeout, env=None):
     launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}")
     return python(*launcher, *arguments, timeout=timeout, env=env)
+
+
+def free_ports(count):
+    """Different ports that are free on loopback."""
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [held.getsockname()[1] for held in sockets]
+    for held in sockets:
+        held.close()
+    return ports

@@ -1,7 +1,6 @@
 """The yunchang layers in one process: names, signatures, kernels and refusals. The rest runs on 4 ranks."""
 
 import inspect
-import os
 from unittest import mock
 
 import pytest
@@ -11,10 +10,9 @@ from sp_attn import SPAttention, UnsupportedError
 from sp_attn.comm.group import GroupRef
 from sp_attn.integrations import yunchang as ours
 from sp_attn.integrations.yunchang import AttnType, layers, ranks
-from tests.launching import python, torchrun
+from tests.launching import ON_CPU, python, torchrun
 
 X = torch.ones(1, 4, 2, 8)
-ON_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture
@@ -93,6 +91,7 @@ def test_basic_shards_are_detached_copies_and_zigzag_shards_pass_gradients():
     ],
 )
 def test_the_kernel_and_determinism_reach_the_attention(options, backend):
+    layers._attention_on.cache_clear()
     with mock.patch.object(layers, "SPAttention", wraps=SPAttention) as built:
         ours.LongContextAttention(**options)(X, X, X, deterministic=True)
     assert built.call_args.kwargs.items() >= {("backend", backend), ("deterministic", True)}

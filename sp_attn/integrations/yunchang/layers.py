@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sp_attn.attention import SPAttention
+from sp_attn.checks import integers
 from sp_attn.comm import agreement
 from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.errors import UnsupportedError
@@ -48,13 +50,11 @@ class _Layer(torch.nn.Module):
         grid = self._grid()
         with self._errors_shared():
             _refuse_options(dropout_p, alibi_slopes, return_attn_probs, args)
-            attention = SPAttention(
-                grid.group.group,
-                strategy="hybrid",
-                ulysses_degree=grid.ulysses,
+            attention = _attention_on(
+                grid,
                 backend=self._backend,
                 causal=causal,
-                window_size=window_size,
+                window_size=integers("window_size", window_size),
                 softmax_scale=softmax_scale,
                 softcap=softcap,
                 deterministic=deterministic,
@@ -157,6 +157,11 @@ class UlyssesAttention(_Layer):
     ) -> None:
         _check_dimensions(scatter_idx, gather_idx, heads=2)
         super().__init__(GroupRef(sequence_process_group), "basic", attn_type, use_sync)
+
+
+@lru_cache(maxsize=32, typed=True)
+def _attention_on(grid: Grid, **options: Any) -> SPAttention:
+    return SPAttention(grid.group.group, strategy="hybrid", ulysses_degree=grid.ulysses, **options)
 
 
 def _check_dimensions(scatter_idx: int, gather_idx: int, heads: int) -> None:
