@@ -1,12 +1,14 @@
 """Small inputs for faults that other sequence-parallel libraries have had. Right values are by arithmetic."""
 
 import math
+import re
+import sys
 from functools import partial
 
 import pytest
 import torch
 
-from sp_attn import Layout, SPAttention, UnsupportedError
+from sp_attn import Layout, Link, Links, SPAttention, UnsupportedError
 from tests import oracle
 from tests.distributed.harness import (
     DTYPE,
@@ -23,6 +25,7 @@ from tests.distributed.harness import (
     every_strategy,
     needs_ranks,
 )
+from tests.distributed.wrapping import assert_causal_attention, draw, out_and_gradients
 
 pytestmark = needs_ranks(1, 2, 4, 8)
 
@@ -124,6 +127,29 @@ def test_streams_sharded_separately_keep_their_order(device, strategy):
     assert_values(out, per_row(torch.arange(16) / 2))
 
 
+@needs_ranks(2)
+@every_strategy
+def test_rotary_positions_of_streams_sharded_separately(device, strategy):
+    def rotated(x, positions):
+        angles = positions[:, None, None] * 100 ** -torch.linspace(0, 1, HEAD_DIM // 2)
+        pairs = torch.view_as_complex(x.float().unflatten(3, (-1, 2)))
+        return torch.view_as_real(pairs * torch.polar(torch.ones(()), angles)).flatten(3).to(DTYPE)
+
+    layout, (q, k, v, dout) = Layout.concat(Layout.contiguous(8), Layout.contiguous(8)), draw((4, 4), 0, length=16)
+    shards = [*(rotated(layout.shard(x), layout.positions()) for x in (q, k)), layout.shard(v), layout.shard(dout)]
+    got = out_and_gradients(SPAttention(causal=True, **strategy), *(x.to(device) for x in shards), layout)
+    assert_causal_attention(got, [rotated(q, torch.arange(16)), rotated(k, torch.arange(16)), v, dout], layout)
+
+
+@needs_ranks(2)
+def test_a_ring_needs_no_model_library(device, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith(("transformers.", "diffusers."))]:
+        monkeypatch.delitem(sys.modules, name)
+    for name in ("transformers", "diffusers"):
+        monkeypatch.setitem(sys.modules, name, None)  # importing it now fails
+    assert_values(attend(Layout.contiguous(8), counting_inputs(8, device), {"strategy": "ring"})[0], 3.5)
+
+
 @every_strategy
 def test_causal_then_full_then_causal_under_zigzag(device, strategy):
     inputs = counting_inputs(16, device)
@@ -198,6 +224,43 @@ def test_batches_and_heads_are_not_scrambled(device, strategy):
     label = 64 * torch.arange(2)[:, None, None, None] + 10 * torch.arange(4)[:, None]
     out, _ = attend(Layout.contiguous(8), (q, k, v + label.to(device)), strategy)
     assert_values(out, label + 3.5)
+
+
+# With q = 0, the cases above cannot see a fault in q, k or the scale.
+RANDOM_INPUTS = {
+    "a length that does not divide": lambda: Case(Layout.contiguous(10), batch=2),
+    "a window": lambda: Case(Layout.contiguous(16), {"causal": True, "window_size": (3, 0)}),
+    "unequal blocks": lambda: Case(Layout.from_lengths([16, 33, 0, 0])),
+    "a sample with no keys": lambda: Case(
+        Layout.contiguous(8), batch=2, key_mask=torch.arange(8) < torch.tensor([[4], [0]])
+    ),
+    "a replicated token": lambda: Case(Layout.concat(Layout.contiguous(4), Layout.replicated(1))),
+    "replicated keys": lambda: Case(Layout.contiguous(8), kv_layout=Layout.replicated(5)),
+    "more ranks than kv heads": lambda: Case(Layout.contiguous(8), heads=(12, 2)),
+    "a mask per head": lambda: Case(Layout.contiguous(8), heads=(4, 4), key_mask=torch.ones(1, 4, 8).tril().bool()),
+}
+
+
+@needs_ranks(4)
+@pytest.mark.parametrize("name", RANDOM_INPUTS)
+def test_the_same_with_random_inputs(device, name):
+    """Under a hybrid, which has both a head exchange and a ring."""
+    case = RANDOM_INPUTS[name]()
+    case.options |= {"strategy": "hybrid", "ulysses_degree": 2}
+    check(case, device)
+
+
+@needs_ranks(8)
+@pytest.mark.parametrize("length", [4096, 65_536])
+def test_explain_tells_exchanges_from_attention_on_slow_links(device, length):
+    q = torch.zeros(1, 1, 24, 128, dtype=torch.bfloat16, device=device).expand(1, length // SIZE, 24, 128)
+    slow = Link(latency=1e-5, bandwidth=1e7)
+    plan = SPAttention(strategy="ulysses", links=Links(slow, slow)).explain(q, q, q, Layout.contiguous(length))
+    total, attention = map(float, re.search(r"predicted +(\S+) ms, of which (\S+) ms is attention", str(plan)).groups())
+    assert plan.bytes_sent == 4 * q.numel() * 2 * 7 // 8  # q, k, v and the output, less this rank's own heads
+    assert 0 < attention < total
+    assert total >= plan.bytes_sent / slow.bandwidth * 1e3
+    assert all(f"\n  {other}" in str(plan) for other in ("ring", "hybrid (ulysses_degree=2)"))
 
 
 def test_ulysses_keeps_the_order_of_keys_bit_for_bit(device):
