@@ -8,7 +8,7 @@ EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(COMMA)fa3)
 COMMA := ,
 RUN := $(VENV)/bin/python -m
 
-.PHONY: test lint bench
+.PHONY: test lint bench venv
 
 test: $(VENV)/.ready
 	$(RUN) pytest $(ARGS)
@@ -20,6 +20,8 @@ lint: $(VENV)/.ready
 
 bench: $(VENV)/.ready
 	$(RUN) sp_attn.bench --nproc $(RANKS) $(ARGS)
+
+venv: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
