@@ -55,7 +55,7 @@ def _printed(value: Any) -> str:
 
 def _checksum(x: Tensor) -> int:
     """Of the bits and their order. Integer sums are exact, so equal tensors agree on any device. One sync."""
-    flat = x.detach().contiguous().view(-1)
+    flat = x.detach().clone(memory_format=torch.contiguous_format).view(-1)  # one element may have any stride
     words = flat.view(torch.int16 if flat.element_size() > 1 else torch.uint8)
     weights = torch.arange(len(words), device=x.device).remainder_(65521).add_(1)
     return int(weights.mul_(words).sum()) % _PRIME
