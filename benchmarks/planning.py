@@ -39,6 +39,7 @@ def planning_seconds(strategy: str, boundaries: tuple[int, ...], rank: int) -> t
         softmax_scale=None,
         softcap=0.0,
         skip_softmax=None,
+        sparse=None,
         deterministic=False,
         links=Links(),
     )

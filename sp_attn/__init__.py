@@ -2,9 +2,11 @@
 
 from sp_attn.attention import SPAttention
 from sp_attn.errors import RankMismatchError, UnsupportedError
+from sp_attn.kv_cache import ShardedKVCache
 from sp_attn.layout import Layout
 from sp_attn.links import Link, Links
 from sp_attn.skip_softmax import SkipCalibration, SkipSoftmax
+from sp_attn.video_sparse import VideoSparse, video_sparse_attn
 
 __all__ = [
     "Layout",
@@ -12,7 +14,10 @@ __all__ = [
     "Links",
     "RankMismatchError",
     "SPAttention",
+    "ShardedKVCache",
     "SkipCalibration",
     "SkipSoftmax",
     "UnsupportedError",
+    "VideoSparse",
+    "video_sparse_attn",
 ]

@@ -12,6 +12,7 @@ from sp_attn.checks import document_boundaries
 from sp_attn.comm import agreement, tokens
 from sp_attn.comm.group import Group, GroupRef
 from sp_attn.errors import UnsupportedError
+from sp_attn.kv_cache import cache_signature, placement_of
 from sp_attn.layout import Layout, placement_in
 from sp_attn.options import Options
 from sp_attn.placement import from_lengths
@@ -45,7 +46,7 @@ def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Req
                 "the ranks exchange their lengths on the host; pass Layout.contiguous(seq_len) or Layout.from_lengths"
             )
         request = _validated(settings, group, call)
-        agreed = _agreed_fields(request, call) if check else {}
+        agreed = _agreed_fields(request, call, group) if check else {}
     except Exception as error:
         agreement.report_failure(group, error, settings.timeout)
         raise
@@ -60,16 +61,20 @@ def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Req
 def begin(settings: Settings, call: Arguments) -> tuple[Program, Shared]:
     """All of a call that comes before its program runs, compiled or not."""
     group = settings.group.resolve()
-    program, problem, _ = prepare(admit(settings, group, call, _is_checked(settings, call)), group.rank)
-    key_mask = call.key_mask
+    request = admit(settings, group, call, is_checked(settings, call))
+    return prepare(request, group.rank).program, shared_by_waves(group, request, call.key_mask, call.sinks)
+
+
+def shared_by_waves(group: Group, request: Request, key_mask: Tensor | None, sinks: Tensor | None) -> Shared:
     if key_mask is not None:  # a byte per key: cheaper to share once than to send along with each block
-        key_mask = tokens.gather(key_mask if key_mask.ndim == 3 else key_mask.unsqueeze(1), problem.keys, group, 2)
-    return program, Shared(group, key_mask, call.sinks)
+        assert request.keys is not None
+        key_mask = tokens.gather(key_mask if key_mask.ndim == 3 else key_mask.unsqueeze(1), request.keys, group, 2)
+    return Shared(group, key_mask, sinks)
 
 
 def backward_check(settings: Settings, group: Group, call: Arguments) -> BackwardCheck | None:
     """For the call just admitted. Ranks that ran equal calls' backwards in different orders would mix gradients."""
-    if group.size == 1 or not _is_checked(settings, call):
+    if group.size == 1 or not is_checked(settings, call):
         return None
     agreed = {"backward of": f"the group's checked call number {agreement.last_call(group)}"}
 
@@ -82,7 +87,7 @@ def backward_check(settings: Settings, group: Group, call: Arguments) -> Backwar
     return check
 
 
-def _is_checked(settings: Settings, call: Arguments) -> bool:
+def is_checked(settings: Settings, call: Arguments) -> bool:
     return settings.check or call.tag is not None
 
 
@@ -111,18 +116,24 @@ def _signature(settings: Settings, group: Group, call: Arguments, boundaries: tu
     q, k, v, layout, kv_layout, key_mask, _, sinks, gate, cache, timestep, _, return_lse, traced_gradients = call
     if traced_gradients is None:
         gradients = torch.is_grad_enabled() and (
-            q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
+            q.requires_grad
+            or k.requires_grad
+            or v.requires_grad
+            or (sinks is not None and sinks.requires_grad)
+            or (gate is not None and gate.requires_grad)
         )
     else:
         gradients = bool(traced_gradients)
     return (
-        (settings.options.recipe, group.rank, group.size, gradients, boundaries, gate is None, cache is None),
+        (settings.options.recipe, group.rank, group.size, gradients, boundaries),
         (q.shape, k.shape, v.shape, q.dtype, k.dtype, v.dtype, q.device, k.device, v.device),
         (type(q), type(k), type(v), return_lse),
         None if layout is None else _layout_signature(layout, "layout", settings, group),
         None if kv_layout is None else _layout_signature(kv_layout, "kv_layout", settings, group),
         None if key_mask is None else _tensor_signature(key_mask),
         None if sinks is None else _tensor_signature(sinks),
+        None if gate is None else _tensor_signature(gate),
+        None if cache is None else cache_signature(cache, group),
         None if timestep is None else is_skipping(settings.options, timestep),
     )
 
@@ -134,10 +145,10 @@ def _layout_signature(layout: Layout, name: str, settings: Settings, group: Grou
 
 
 def _tensor_signature(x: Tensor) -> Hashable:
-    return x.shape, x.dtype, x.device
+    return x.shape, x.dtype, x.device, type(x)
 
 
-def _agreed_fields(request: Request, call: Arguments) -> dict[str, str]:
+def _agreed_fields(request: Request, call: Arguments, group: Group) -> dict[str, str]:
     """Everything that must be the same on all ranks, by the name that an error gives it."""
     form, (forward, backward, _) = request.form, request.selection
     return {
@@ -155,6 +166,8 @@ def _agreed_fields(request: Request, call: Arguments) -> dict[str, str]:
         "key_mask": "None" if form.mask_heads is None else f"a mask for {form.mask_heads} head(s)",
         "cu_seqlens": agreement.printed(request.boundaries),
         "sinks": "None" if call.sinks is None else "given",
+        "gate": "given" if form.has_gate else "None",
+        "cache": placement_of(call.cache, group.size).summary if form.has_cache else "None",
         "requires_grad": call.gradients() or "no gradients",
         "timestep": "None" if call.timestep is None else f"{float(call.timestep):.6g}",
         "skip_softmax active": str(form.skipping),

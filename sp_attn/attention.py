@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from sp_attn.admission import Settings, admit, backward_check, begin
+from sp_attn.cached_call import attend_with_cache, with_cached_keys
 from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.compiled import attend_in_graph, recipe_of
-from sp_attn.errors import UnsupportedError
 from sp_attn.explanation import Explanation, explain
+from sp_attn.kv_cache import ShardedKVCache
 from sp_attn.layout import Layout
 from sp_attn.links import Links
 from sp_attn.options import Options, flag, timeout_seconds
 from sp_attn.request import Arguments
 from sp_attn.runners.autograd import autocast_device, run
 from sp_attn.skip_softmax import SkipSoftmax
+from sp_attn.video_sparse import VideoSparse
 
 
 class SPAttention(torch.nn.Module):
@@ -38,19 +40,17 @@ class SPAttention(torch.nn.Module):
         softmax_scale: float | None = None,
         softcap: float = 0.0,
         skip_softmax: SkipSoftmax | None = None,
-        sparse: None = None,
+        sparse: VideoSparse | None = None,
         deterministic: bool = False,
         check: bool = True,
         timeout: float | None = None,
         links: Links | None = None,
     ) -> None:
         super().__init__()
-        if sparse is not None:
-            raise UnsupportedError("sparse is not available in this release; leave it None for dense attention")
         reference = GroupRef(group)
         options = Options(
             *(strategy, ulysses_degree, backend, causal, window_size, softmax_scale, softcap, skip_softmax),
-            *(deterministic, Links() if links is None else links),
+            *(sparse, deterministic, Links() if links is None else links),
         )
         options.check_for(reference.known_size())
         self._settings = Settings(reference, options, flag("check", check), timeout_seconds(timeout))
@@ -68,35 +68,44 @@ class SPAttention(torch.nn.Module):
         cu_seqlens: Iterable[int] | Tensor | None = None,
         sinks: Tensor | None = None,
         gate: Tensor | None = None,
-        cache: None = None,
+        cache: ShardedKVCache | None = None,
         timestep: float | Tensor | None = None,
         tag: Any = None,
         return_lse: bool = False,
     ) -> Any:
         """q, k and v are [batch, local tokens, heads, head_dim]. Returns `out`, or `(out, lse)`."""
         if autocast := autocast_device(q):
-            q, k, v = _cast(autocast, q, k, v)
+            q, k, v, gate = _cast(autocast, q, k, v, gate)
         call = Arguments(
             q, k, v, layout, kv_layout, key_mask, cu_seqlens, sinks, gate, cache, timestep, tag, return_lse
         )
         if torch.compiler.is_compiling():
-            return attend_in_graph(self._recipe, call)
-        program, shared = begin(self._settings, call)
-        check = program.selection.backward and backward_check(self._settings, shared.group, call)
+            if cache is None:
+                return attend_in_graph(self._recipe, call)
+            return torch.compiler.disable(self._attend)(call, autocast)  # a graph cannot hold a cache
+        return self._attend(call, autocast)
+
+    def _attend(self, call: Arguments, autocast: str | None) -> Any:
         if autocast:
             with torch.autocast(autocast, enabled=False):
-                out, lse = run(program, shared, q, k, v, return_lse, check)
+                return self._attend(call, None)
+        if call.cache is None:
+            program, shared = begin(self._settings, call)
+            check = program.selection.backward and backward_check(self._settings, shared.group, call)
+            out, lse = run(program, shared, call.inputs(), call.return_lse, check)
         else:
-            out, lse = run(program, shared, q, k, v, return_lse, check)
+            out, lse = attend_with_cache(self._settings, call)
         return out if lse is None else (out, lse.float())
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any) -> Explanation:
         """The plan for the same call. With a layout, one rank may ask alone; without one, all must."""
-        if autocast := autocast_device(q):
-            q, k, v = _cast(autocast, q, k, v)
         call = Arguments(q, k, v, layout, traced_gradients=None, **arguments)
+        if autocast := autocast_device(q):
+            q, k, v, gate = _cast(autocast, q, k, v, call.gate)
+            call = call._replace(q=q, k=k, v=v, gate=gate)
         group = self._settings.group.resolve()
-        return explain(admit(self._settings, group, call, check=False), group.rank)
+        request = admit(self._settings, group, call, check=False)
+        return explain(request if call.cache is None else with_cached_keys(request, call), group.rank)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _ARGUMENT_NAMES:  # it would be accepted and have no effect
@@ -111,11 +120,11 @@ class SPAttention(torch.nn.Module):
 _ARGUMENT_NAMES = frozenset(("group", *(SPAttention.__init__.__kwdefaults__ or ())))
 
 
-def _cast(device: str, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _cast(device: str, *inputs: Any) -> list[Any]:
     """Follow autocast as PyTorch's own attention does. Anything invalid is left for `describe` to name."""
 
     def cast(x: Tensor) -> Tensor:
         eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
         return x.to(torch.get_autocast_dtype(device)) if eligible else x
 
-    return cast(q), cast(k), cast(v)
+    return [cast(x) for x in inputs]

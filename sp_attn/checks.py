@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from sp_attn.limits import Limit
+
 _READ_FROM_DEVICE = WeakTensorKeyDictionary()  # tensor -> (version, values)
 
 
@@ -35,6 +37,7 @@ class NotAnInteger(TypeError, ValueError):
 
 
 def document_boundaries(cu_seqlens: Iterable[int] | Tensor) -> tuple[int, ...]:
+    Limit.DOCUMENTS.check(_length_if_known(cu_seqlens) - 1)  # before reading them all
     if isinstance(cu_seqlens, Tensor) and not cu_seqlens.is_cpu and not cu_seqlens.is_inference():
         # Reading it waits for the device, so it is remembered. Inference tensors do not count their changes.
         version, values = _READ_FROM_DEVICE.get(cu_seqlens, (None, ()))
@@ -45,8 +48,13 @@ def document_boundaries(cu_seqlens: Iterable[int] | Tensor) -> tuple[int, ...]:
     return _ordered(integers("cu_seqlens", cu_seqlens))
 
 
+def _length_if_known(values: Any) -> int:
+    return values.numel() if isinstance(values, Tensor) else operator.length_hint(values)
+
+
 @lru_cache(maxsize=16)
 def _ordered(boundaries: tuple[int, ...]) -> tuple[int, ...]:
+    Limit.DOCUMENTS.check(len(boundaries) - 1)
     if not boundaries or boundaries[0] != 0:
         raise ValueError(
             "cu_seqlens must run from 0 to the sequence's length, as [0, 3, 8] does for documents of 3 and 5 "

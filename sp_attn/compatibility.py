@@ -9,12 +9,21 @@ from sp_attn.errors import UnsupportedError
 
 class Trait(Enum):
     RING = auto()  # K/V come in parts: ring, gather, or a hybrid of several teams
+    HYBRID = auto()
     SKIP_SOFTMAX = auto()
+    SPARSE = auto()
+    CACHE = auto()
+    CUDNN = auto()  # asked for by name
     GRADIENTS = auto()
     KEY_MASK = auto()
     DOCUMENTS = auto()
     WINDOW = auto()
     KV_LAYOUT = auto()
+    CAUSAL = auto()
+    SOFTCAP = auto()
+    SINKS = auto()
+    RETURN_LSE = auto()
+    UNEQUAL_HEAD_DIMS = auto()
 
 
 class Conflict(NamedTuple):
@@ -26,7 +35,45 @@ def _conflict(a: Trait, b: Trait, message: str) -> Conflict:
     return Conflict(frozenset((a, b)), message)
 
 
+_NOT_WITH_SPARSE = {
+    Trait.CAUSAL: "causal",
+    Trait.WINDOW: "window_size",
+    Trait.KEY_MASK: "key_mask",
+    Trait.DOCUMENTS: "cu_seqlens",
+    Trait.SOFTCAP: "softcap",
+    Trait.SINKS: "sinks",
+    Trait.SKIP_SOFTMAX: "skip_softmax",
+    Trait.RETURN_LSE: "return_lse",
+    Trait.UNEQUAL_HEAD_DIMS: "a value head dim other than q's",
+    Trait.CACHE: "cache",
+}
+_NOT_WITH_CACHE = {
+    Trait.GRADIENTS: "gradients: it keeps no graph. Call it under torch.no_grad(), or train without a cache.",
+    Trait.DOCUMENTS: "cu_seqlens. Give each sequence a batch row of its own, and pad with key_mask.",
+    Trait.KV_LAYOUT: "kv_layout: `layout` describes the new tokens. For cross-attention, keep k and v yourself.",
+    Trait.SKIP_SOFTMAX: "skip_softmax, which must see all keys in order. Use one or the other.",
+    Trait.CUDNN: "backend='cudnn', which would plan anew for every length. Use backend='auto'.",
+}
+
 CONFLICTS = (
+    *(
+        _conflict(
+            Trait.SPARSE,
+            trait,
+            "video sparse attention (sparse) cannot run under ring sequence parallelism (strategy 'ring', 'gather' or "
+            "'hybrid'): each head chooses among all key tiles. Use strategy='ulysses' or 'auto'.",
+        )
+        for trait in (Trait.RING, Trait.HYBRID)
+    ),
+    *(
+        _conflict(
+            Trait.SPARSE,
+            trait,
+            f"video sparse attention (sparse) does not support {name}. Drop that, or use dense attention.",
+        )
+        for trait, name in _NOT_WITH_SPARSE.items()
+    ),
+    *(_conflict(Trait.CACHE, trait, f"cache cannot be used with {why}") for trait, why in _NOT_WITH_CACHE.items()),
     _conflict(
         Trait.SKIP_SOFTMAX,
         Trait.RING,

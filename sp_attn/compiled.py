@@ -19,7 +19,7 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.layout import Layout, layout_from_recipe
 from sp_attn.options import Options
 from sp_attn.planning import prepare
-from sp_attn.request import Arguments, refuse_unavailable
+from sp_attn.request import Arguments
 from sp_attn.runners import autograd, state
 from sp_attn.runners.ring import Attended, Shared
 
@@ -36,12 +36,11 @@ def recipe_of(settings: Settings) -> str:
 def attend_in_graph(recipe: str, call: Arguments) -> Any:
     """What the compiler traces in place of a call."""
     _check_types(call)
-    refuse_unavailable(call)
     documents, timestep = call.cu_seqlens, call.timestep
     if timestep is not None and not isinstance(timestep, Tensor):  # as a number, each value would be compiled anew
         timestep = torch.ones((), dtype=torch.float64, device="cpu") * timestep
     out, lse, _ = _forward(
-        *(call.q, call.k, call.v, call.sinks, call.key_mask),
+        *(call.q, call.k, call.v, call.sinks, call.gate, call.key_mask),
         None if call.layout is None else call.layout._recipe_tensor,
         None if call.kv_layout is None else call.kv_layout._recipe_tensor,
         documents if isinstance(documents, Tensor) else None,
@@ -62,6 +61,7 @@ def _check_types(call: Arguments) -> None:
         ("kv_layout", call.kv_layout, (Layout,)),
         ("key_mask", call.key_mask, (Tensor,)),
         ("sinks", call.sinks, (Tensor,)),
+        ("gate", call.gate, (Tensor,)),
         ("cu_seqlens", call.cu_seqlens, (Tensor, list, tuple, range)),
         ("timestep", call.timestep, (Tensor, float, int)),
     ):
@@ -112,6 +112,7 @@ def _forward(
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
+    gate: Tensor | None,
     key_mask: Tensor | None,
     layout: Tensor | None,
     kv_layout: Tensor | None,
@@ -129,6 +130,7 @@ def _forward(
     call = Arguments(
         *(q, k, v, _layout(layout), _layout(kv_layout), key_mask, boundaries if cu_seqlens is None else cu_seqlens),
         sinks=sinks,
+        gate=gate,
         timestep=timestep,
         tag=_joined_tag(tag_text, tag_numbers) if tag_tensor is None else tag_tensor,
         return_lse=with_lse,
@@ -137,7 +139,7 @@ def _forward(
     program, shared = begin(_settings(recipe), call)
     kept: list[Attended] = []
     with torch.autocast(q.device.type, enabled=False):
-        out, lse = autograd.forward(program, shared, q, k, v, with_lse, kept if gradients else None)
+        out, lse = autograd.forward(program, shared, call.inputs(), with_lse, kept if gradients else None)
     return (
         _dense(out),
         q.new_empty(0, dtype=torch.float32) if lse is None else _dense(lse.float()),
@@ -170,14 +172,16 @@ def _backward(
     recipe: str,
     gradients: str,
     mask_shape: Sequence[int] | None,
+    gated: bool,
     k_shape: Sequence[int],
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """dq, dk, dv and the sinks' gradient. The forward's program is found again from tensors of the same shapes."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of q, k, v, sinks and gate. The forward's program is found again from tensors of their shapes."""
     q, k, v = map(dout.new_empty(()).expand, _input_shapes(dout, k_shape))
     key_mask = None if mask_shape is None else dout.new_empty((), dtype=torch.bool).expand(mask_shape)
     call = Arguments(
         *(q, k, v, _layout(layout), _layout(kv_layout), key_mask, boundaries if cu_seqlens is None else cu_seqlens),
         sinks=sinks,
+        gate=q if gated else None,
         timestep=timestep,
         traced_gradients=gradients,
     )
@@ -188,11 +192,11 @@ def _backward(
     mask_heads = request.form.mask_heads
     whole_mask = None if mask_heads is None else (request.batch, mask_heads, problem.keys.length)
     kept, key_mask = state.unpack(program, saved, whole_mask)
-    dq, dk, dv, dsinks = autograd.backward(program, Shared(group, key_mask, sinks), kept, dout, k_shape[1])
+    (dq, dk, dv, *dgate), dsinks = autograd.backward(program, Shared(group, key_mask, sinks), kept, dout, k_shape[1])
     if dlse is not None and dlse.any():  # a graph passes zeros for an output that the loss does not use
         raise UnsupportedError(autograd.LSE_HAS_NO_GRADIENT)
     dsinks = dout.new_empty(0) if sinks is None or dsinks is None else dsinks.to(sinks.dtype)
-    return _dense(dq), _dense(dk), _dense(dv), _dense(dsinks)
+    return _dense(dq), _dense(dk), _dense(dv), _dense(dsinks), _dense(dgate[0]) if gated else dout.new_empty(0)
 
 
 @_backward.register_fake
@@ -200,7 +204,7 @@ def _backward_shapes(
     dout: Tensor, dlse: Tensor | None, saved: Tensor, sinks: Tensor | None, *rest: Any
 ) -> tuple[Tensor, ...]:
     dsinks = dout.new_empty(0) if sinks is None else sinks.new_empty(sinks.shape)
-    return *map(dout.new_empty, _input_shapes(dout, rest[-1])), dsinks
+    return *map(dout.new_empty, _input_shapes(dout, rest[-1])), dsinks, dout.new_empty(dout.shape if rest[-2] else 0)
 
 
 def _input_shapes(dout: Tensor, k_shape: Sequence[int]) -> list[tuple[int, ...]]:
@@ -208,9 +212,10 @@ def _input_shapes(dout: Tensor, k_shape: Sequence[int]) -> list[tuple[int, ...]]
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor, Tensor]) -> None:
-    _, k, _, sinks, key_mask, layout, kv_layout, cu_seqlens, timestep, boundaries, recipe, gradients, *_ = inputs
+    _, k, _, sinks, gate, key_mask, layout, kv_layout, cu_seqlens, timestep, boundaries, recipe, gradients, *_ = inputs
     ctx.save_for_backward(output[2], sinks, layout, kv_layout, cu_seqlens, timestep)
-    ctx.constants = boundaries, recipe, gradients, None if key_mask is None else key_mask.shape, k.shape
+    ctx.gated = gate is not None
+    ctx.constants = boundaries, recipe, gradients, None if key_mask is None else key_mask.shape, ctx.gated, k.shape
     ctx.out_shape, ctx.dtype, ctx.inputs = output[0].shape, k.dtype, len(inputs)
     ctx.set_materialize_grads(False)  # an LSE that is detached or unused then costs no look at its gradient
 
@@ -219,8 +224,8 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) 
     saved, sinks, *rest = ctx.saved_tensors
     if dout is None:
         dout = saved.new_zeros(ctx.out_shape, dtype=ctx.dtype)
-    dq, dk, dv, dsinks = _backward(dout, dlse, saved, sinks, *rest, *ctx.constants)
-    return dq, dk, dv, None if sinks is None else dsinks, *[None] * (ctx.inputs - 4)
+    dq, dk, dv, dsinks, dgate = _backward(dout, dlse, saved, sinks, *rest, *ctx.constants)
+    return dq, dk, dv, None if sinks is None else dsinks, dgate if ctx.gated else None, *[None] * (ctx.inputs - 5)
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass
 
+from sp_attn.dtypes import accumulation_dtype
 from sp_attn.plan.choose import Candidate, strategies
-from sp_attn.planning import compare, prepare, ring_refusal
+from sp_attn.plan.cost import decode_seconds
+from sp_attn.planning import compare, keeps_kv_home, prepare, problem_of, ring_refusal, sizes_of
+from sp_attn.ranges import count
 from sp_attn.request import Request
 
 
@@ -27,6 +30,8 @@ class Explanation:
 
 
 def explain(request: Request, rank: int) -> Explanation:
+    if request.form.has_cache and keeps_kv_home(request):
+        return _explain_decode(request, rank)
     program, problem, chosen = prepare(request, rank)
     forward, backward, passed_over = request.selection
     sent, received = program.forward_traffic(rank)
@@ -61,6 +66,25 @@ def explain(request: Request, rank: int) -> Explanation:
         chosen.estimate.seconds,
         "\n".join(lines),
     )
+
+
+def _explain_decode(request: Request, rank: int) -> Explanation:
+    form, queries, backend = request.form, request.queries, request.selection.forward.backend
+    assert queries is not None
+    cells, peers = request.batch * form.heads, queries.size - 1
+    q_row = cells * form.head_dim * form.dtype.itemsize
+    part_row = cells * (form.value_dim + 1) * accumulation_dtype(form.dtype).itemsize
+    owned, held = [count(ranges) for ranges in queries.owned], queries.local_lengths
+    sent = owned[rank] * peers * q_row + (sum(held) - held[rank]) * part_row
+    received = (sum(owned) - owned[rank]) * q_row + held[rank] * peers * part_row
+    seconds = decode_seconds(problem_of(request), sizes_of(request), max(sent, received))
+    lines = [
+        f"strategy   decode on {queries.size} rank(s): all queries meet each rank's cached keys, and no K/V move",
+        f"forward    {backend.name}: {backend.label}",
+        f"bytes      {sent:,} sent, {received:,} received in the forward",
+        f"predicted  {seconds * 1e3:.3f} ms",
+    ]
+    return Explanation("decode", 1, backend.name, None, sent, received, seconds, "\n".join(lines))
 
 
 def _named(candidate: Candidate) -> str:

@@ -14,6 +14,7 @@ from sp_attn import balance, placement
 from sp_attn.checks import document_boundaries, integer, integers
 from sp_attn.comm import tokens
 from sp_attn.comm.group import Group, GroupLike, GroupRef, group_named
+from sp_attn.limits import Limit
 from sp_attn.placement import Placement
 from sp_attn.ranges import Range, Ranges
 from sp_attn.tracing import constant_while_tracing, text_as_tensor
@@ -35,6 +36,7 @@ class Layout:
     _recipe_tensor: Tensor = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
+        Limit.TOKENS.check(self.seq_len)
         if (size := self._group.known_size()) is not None:
             _place(self._kind, self._argument, size)
         recipe = repr((self.seq_len, self._kind, self._argument, self._group.name))
@@ -163,6 +165,7 @@ _PLACERS: dict[str, Callable[[Any, int], Placement]] = {
 
 @lru_cache(maxsize=256)
 def _place(kind: str, argument: Any, size: int) -> Placement:
+    Limit.RANKS.check(size)
     if kind == "concat":
         return placement.concat([_place(segment, value, size) for segment, value in argument])
     return _PLACERS[kind](argument, size)
@@ -193,7 +196,9 @@ def _checked_ranges(ranges_per_rank: Iterable[Iterable[Sequence[int]]]) -> tuple
         return bounds[0], bounds[1]
 
     name = "each range in ranges_per_rank"
-    checked = tuple(tuple(run for run in map(pair, ranges) if run[0] < run[1]) for ranges in ranges_per_rank)
+    given = [list(ranges) for ranges in ranges_per_rank]
+    Limit.RANGES.check(sum(map(len, given)))
+    checked = tuple(tuple(run for run in map(pair, ranges) if run[0] < run[1]) for ranges in given)
     for rank, ranges in enumerate(checked):
         if list(ranges) != sorted(ranges):
             raise ValueError(f"ranges_per_rank[{rank}] must be in increasing order; got {list(ranges)}")

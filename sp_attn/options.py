@@ -12,6 +12,7 @@ from sp_attn.checks import integer, integers
 from sp_attn.compatibility import Trait, refuse_conflicts
 from sp_attn.links import Link, Links
 from sp_attn.skip_softmax import SkipSoftmax
+from sp_attn.video_sparse import VideoSparse
 
 STRATEGIES = ("auto", "ulysses", "ring", "gather", "hybrid")
 
@@ -28,6 +29,7 @@ class Options:
     softmax_scale: float | None
     softcap: float
     skip_softmax: SkipSoftmax | None
+    sparse: VideoSparse | None
     deterministic: bool
     links: Links
 
@@ -50,6 +52,14 @@ class Options:
             raise TypeError(f"links must be a Links(intra=Link(...), inter=Link(...)) or None; got {self.links!r}")
         if not isinstance(self.skip_softmax, SkipSoftmax | None):
             raise TypeError(f"skip_softmax must be a SkipSoftmax(threshold=...) or None; got {self.skip_softmax!r}")
+        if not self.skips and self.skip_softmax not in (None, SkipSoftmax()):
+            raise ValueError(
+                "skip_softmax has a gate or a calibration, but nothing to skip by; set threshold or target_sparsity"
+            )
+        if not isinstance(self.sparse, VideoSparse | None):
+            raise TypeError(f"sparse must be a VideoSparse(grid, sparsity=...) or None; got {self.sparse!r}")
+        if self.sparse and self.sparse.grid is None:
+            raise ValueError("sparse has no grid; give VideoSparse the tokens' (time, height, width)")
 
     def __hash__(self) -> int:
         return hash(self.recipe)
@@ -64,6 +74,7 @@ class Options:
         values = dict(zip((field.name for field in fields(cls)), literal_eval(recipe), strict=True))
         skip, (intra, inter, *rest) = values["skip_softmax"], values["links"]
         values.update(skip_softmax=skip and SkipSoftmax(*skip), links=Links(Link(*intra), Link(*inter), *rest))
+        values.update(sparse=values["sparse"] and VideoSparse(*values["sparse"]))
         return cls(**values)
 
     @cached_property
@@ -88,7 +99,16 @@ class Options:
         has_ring = self.strategy in ("ring", "gather") or (
             self.strategy == "hybrid" and size is not None and self.ulysses_degree != size
         )
-        present = {Trait.RING: has_ring, Trait.SKIP_SOFTMAX: self.skips, Trait.WINDOW: self.has_window}
+        present = {
+            Trait.RING: has_ring,
+            Trait.HYBRID: self.strategy == "hybrid",
+            Trait.SKIP_SOFTMAX: self.skips,
+            Trait.SPARSE: self.sparse is not None,
+            Trait.CUDNN: self.backend == "cudnn",
+            Trait.CAUSAL: self.band[1] == 0,
+            Trait.WINDOW: self.has_window,
+            Trait.SOFTCAP: self.softcap > 0,
+        }
         return {trait for trait, holds in present.items() if holds}
 
     def check_for(self, size: int | None) -> None:

@@ -1,7 +1,7 @@
 """From a call's arguments to a `Request`: validated, free of tensors, and the same on every rank."""
 
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,11 @@ from sp_attn.backends.select import Needs, Selection, select
 from sp_attn.checks import document_boundaries
 from sp_attn.comm.group import Group
 from sp_attn.compatibility import Trait, refuse_conflicts
+from sp_attn.devices import arch_of
 from sp_attn.errors import UnsupportedError
+from sp_attn.kv_cache import check_fit
 from sp_attn.layout import Layout, placement_in
+from sp_attn.limits import Limit
 from sp_attn.options import Options, flag
 from sp_attn.placement import Placement, from_lengths
 
@@ -37,11 +40,17 @@ class Arguments(NamedTuple):
     return_lse: bool = False
     traced_gradients: str | None = None  # `gradients()` as the compiler saw it; its graphs run without autograd
 
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The tensors that travel."""
+        return self[:3] if self.gate is None else (*self[:3], self.gate)
+
     def gradients(self) -> str:
         """The names of the inputs that autograd will ask about."""
         if self.traced_gradients is not None:
             return self.traced_gradients
-        tensors = {"q": self.q, "k": self.k, "v": self.v, "sinks": self.sinks} if torch.is_grad_enabled() else {}
+        if not torch.is_grad_enabled():
+            return ""
+        tensors = {"q": self.q, "k": self.k, "v": self.v, "sinks": self.sinks, "gate": self.gate}
         return ", ".join([name for name, x in tensors.items() if x is not None and x.requires_grad])
 
 
@@ -60,6 +69,8 @@ class Form(NamedTuple):
     has_kv_layout: bool
     gradients: bool
     skipping: bool  # skip-softmax is on and its gate open
+    has_gate: bool = False
+    has_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,7 +94,8 @@ def describe(options: Options, group: Group, call: Arguments) -> Request:
     """Whatever this reads of a call must be part of `admission._signature`, by which results are remembered."""
     q, k, v, key_mask, sinks = call.q, call.k, call.v, call.key_mask, call.sinks
     batch, rows, heads, head_dim, key_rows, kv_heads, value_dim = _shapes(q, k, v)
-    refuse_unavailable(call)
+    Limit.HEADS.check(heads)
+    Limit.RANKS.check(group.size)
     flag("return_lse", call.return_lse)
     queries = None if call.layout is None else placement_in(call.layout, group, "layout")
     keys = queries if call.kv_layout is None else placement_in(call.kv_layout, group, "kv_layout")
@@ -93,37 +105,49 @@ def describe(options: Options, group: Group, call: Arguments) -> Request:
         _check_tokens("k", key_rows, "layout" if call.kv_layout is None else "kv_layout", keys, group)
     if sinks is not None:
         _check_sinks(sinks, q)
+    if call.gate is not None:
+        _check_gate(call.gate, q, options)
+    mask_heads = [
+        None if key_mask is None else _mask_heads(key_mask, q, k),
+        None if call.cache is None else check_fit(call.cache, group, q, k, v),
+    ]
     if queries is None and group.size == 1:
         queries, keys = from_lengths((rows,), 1), keys or from_lengths((key_rows,), 1)
     form = Form(
         *(options, q.device, q.dtype, heads, kv_heads, head_dim, value_dim),
-        mask_heads=None if key_mask is None else _mask_heads(key_mask, q, k),
+        mask_heads=max(filter(None, mask_heads), default=None),
         has_documents=call.cu_seqlens is not None,
         has_kv_layout=call.kv_layout is not None,
         gradients=bool(call.gradients()),
         skipping=is_skipping(options, call.timestep),
+        has_gate=call.gate is not None,
+        has_cache=call.cache is not None,
     )
-    selection = decide(form, group.size)
+    selection = decide(form, group.size, sinks is not None, bool(call.return_lse))
     boundaries = None if call.cu_seqlens is None else document_boundaries(call.cu_seqlens)
     return Request(form, selection, batch, queries, keys, boundaries)
 
 
-def traits(form: Form, size: int) -> set[Trait]:
+def traits(form: Form, size: int, sinks: bool = False, return_lse: bool = False) -> set[Trait]:
     present = {
         Trait.GRADIENTS: form.gradients,
         Trait.KEY_MASK: form.mask_heads is not None,
         Trait.DOCUMENTS: form.has_documents,
         Trait.KV_LAYOUT: form.has_kv_layout,
+        Trait.CACHE: form.has_cache,
+        Trait.UNEQUAL_HEAD_DIMS: form.head_dim != form.value_dim,
+        Trait.SINKS: sinks,
+        Trait.RETURN_LSE: return_lse,
     }
     return form.options.traits(size) | {trait for trait, holds in present.items() if holds}
 
 
 @lru_cache(maxsize=256)
-def decide(form: Form, size: int) -> Selection:
+def decide(form: Form, size: int, sinks: bool, return_lse: bool) -> Selection:
     """The one place where a call is refused for its features, or given its kernels."""
     options = form.options
     options.check_for(size)
-    refuse_conflicts(traits(form, size))
+    refuse_conflicts(traits(form, size, sinks, return_lse))
     masked = form.mask_heads is not None
     wanted = {
         Feature.WINDOW: options.has_window,
@@ -131,31 +155,24 @@ def decide(form: Form, size: int) -> Selection:
         Feature.KEY_MASK: masked,
         Feature.BANDED_KEY_MASK: masked and options.band != (-1, -1),
         Feature.SKIP_SOFTMAX: options.skips,
+        Feature.VIDEO_SPARSE: options.sparse is not None,
         Feature.BACKWARD: form.gradients,
         Feature.DETERMINISTIC_BACKWARD: form.gradients and options.deterministic,
     }
     features = Feature(sum(feature.value for feature, holds in wanted.items() if holds))
     needs = Needs(
         form.device.type,
-        _arch(form.device),
+        arch_of(form.device),
         form.dtype,
         form.head_dim,
         form.value_dim,
         features,
-        not form.has_documents,
+        not (form.has_documents or form.has_cache),
     )
     selection = select(options.backend, needs)  # even behind a closed gate, so that no later step is refused
     if options.skips and not form.skipping:
         return select(options.backend, needs._replace(features=features & ~Feature.SKIP_SOFTMAX))
     return selection
-
-
-@cache
-def _arch(device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return None
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
 
 
 def _shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, int, int, int, int]:
@@ -232,19 +249,24 @@ def _check_sinks(sinks: Tensor, q: Tensor) -> None:
         )
 
 
+def _check_gate(gate: Tensor, q: Tensor, options: Options) -> None:
+    if options.sparse is None:
+        raise UnsupportedError("gate belongs to video sparse attention (sparse=...); drop it for dense attention")
+    if not isinstance(gate, Tensor) or hasattr(gate, "to_local"):
+        raise TypeError(f"gate must be a tensor shaped and sharded like q; got {type(gate)}")
+    if (gate.shape, gate.dtype, gate.device) != (q.shape, q.dtype, q.device):
+        raise ValueError(
+            f"gate must be like q, {q.dtype} {list(q.shape)} on {q.device}; got {gate.dtype} {list(gate.shape)} on "
+            f"{gate.device}. Shard it with the same layout."
+        )
+
+
 def refuse_tangents(call: Arguments) -> None:
     """An exchange would drop them unnoticed."""
     if forward_ad._current_level >= 0:  # PyTorch has no public way to ask, and unpacking takes time
-        tensors = [x for x in (call.q, call.k, call.v, call.sinks) if isinstance(x, Tensor)]
+        tensors = [x for x in (call.q, call.k, call.v, call.sinks, call.gate) if isinstance(x, Tensor)]
         if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
             raise UnsupportedError("attention has no forward-mode derivative; use backward() or autograd.grad")
-
-
-def refuse_unavailable(call: Arguments) -> None:
-    if call.gate is not None:
-        raise UnsupportedError("gate belongs to video sparse attention (sparse=...); drop it for dense attention")
-    if call.cache is not None:
-        raise UnsupportedError("cache is not available in this release; pass all keys and values, with kv_layout")
 
 
 def is_skipping(options: Options, timestep: float | Tensor | None) -> bool:

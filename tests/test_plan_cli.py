@@ -107,7 +107,7 @@ def test_flags_are_named_as_the_benchmarks():
         ("--ranks 8 --heads 8", "--tokens --documents is required"),
         (f"{LLAMA} --documents 5 6", "not allowed with argument --tokens"),
         (f"{LLAMA} --ranks 0", "above 0"),
-        (f"{LLAMA} --ranks 2048", "up to 1024"),
+        (f"{LLAMA} --ranks 8192", "over the limit of 4,096"),
         (f"{LLAMA} --tokens 16M", "whole number"),
         (f"{LLAMA} --kv-heads 5", "multiple of --kv-heads"),
         (f"{LLAMA} --layout striped", "zigzag"),

@@ -25,6 +25,7 @@ class Feature(Flag):
     KEY_MASK = auto()  # on full blocks
     BANDED_KEY_MASK = auto()  # on causal and windowed blocks too
     SKIP_SOFTMAX = auto()
+    VIDEO_SPARSE = auto()
     BACKWARD = auto()
     DETERMINISTIC_BACKWARD = auto()
 
@@ -40,6 +41,7 @@ class Capabilities:
     mixed_head_dims: Collection[tuple[int, int]] | None = ()  # unequal (query, value) dims; None: any
     mixed_head_dims_archs: Collection[int] | None = None  # where those run; None: on all of `archs`
     deterministic_head_dims: Collection[int] | None = None  # where DETERMINISTIC_BACKWARD holds; None: all
+    sparse_head_dims: Collection[int] | None = None  # where VIDEO_SPARSE holds; None: all
 
 
 class KernelParams(NamedTuple):

@@ -21,8 +21,15 @@ class CudnnKernel(Kernel):
         self.causal = block.band == CAUSAL and not self.lone_row
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        out, lse = aten._scaled_dot_product_cudnn_attention.default(
-            *map(_heads_first, (q, k, v)), None, True, 0.0, self.causal, scale=self.params.scale
+        if self.lone_row or self.lone_key:
+            q, k, v = map(_doubled, (q, k, v))
+        out, lse = torch._scaled_dot_product_cudnn_attention(  # this binding is quicker than `aten`'s
+            *(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)),
+            None,
+            True,
+            0.0,
+            self.causal,
+            scale=self.params.scale,
         )[:2]
         out, lse = out.transpose(1, 2), lse.squeeze(3)
         if self.lone_row:
@@ -32,7 +39,7 @@ class CudnnKernel(Kernel):
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dout, q, k, v, out = map(_heads_first, (dout, q, k, v, out))
+        dout, q, k, v, out = (_doubled(x).transpose(1, 2) for x in (dout, q, k, v, out))
         lse = lse.expand(q.shape[:3]).contiguous().unsqueeze(3)
         seed = q.new_empty((), dtype=torch.int64)  # unread without dropout
         gradients = aten._scaled_dot_product_cudnn_attention_backward.default(
@@ -48,8 +55,8 @@ class CudnnKernel(Kernel):
         return dq, dk, dv
 
 
-def _heads_first(x: Tensor) -> Tensor:
-    return (x.repeat(1, 2, 1, 1) if x.shape[1] == 1 else x).transpose(1, 2)
+def _doubled(x: Tensor) -> Tensor:
+    return x.repeat(1, 2, 1, 1) if x.shape[1] == 1 else x
 
 
 def _ordered_like(q: Tensor, x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from sp_attn.backends.base import FLASH_HEAD_DIMS, HALF_DTYPES, Backend, Capabil
 from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments, out_and_lse, without_dispatcher
 from sp_attn.blocks import Block, BlockRules
 
+_DECODE_ROWS = 16
 _BACKWARD = Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD
 _FEATURES_BY_FLAG = {"BACKWARD": _BACKWARD, "LOCAL": Feature.WINDOW, "SOFTCAP": Feature.SOFTCAP}
 
@@ -26,11 +27,13 @@ class Fa3Kernel(FlashKernel):
             "softcap": params.softcap,
             "sm_margin": params.sm_margin,
         }
+        # A few rows leave most SMs idle, unless FA3 may share out their keys (0).
+        splits = 0 if max(block.rows for block in blocks) <= _DECODE_ROWS else 1
         if hasattr(self.library, "fa3_fwd_cuda"):  # its Python wrapper would double the host time of a call
-            forward = partial(self.library.fa3_fwd_cuda.fwd.default, is_causal=self.causal, num_splits=1)
+            forward = partial(self.library.fa3_fwd_cuda.fwd.default, is_causal=self.causal)
         else:
             forward = partial(without_dispatcher(self.library._flash_attn_forward), causal=self.causal)
-        self._call_forward = partial(forward, **self.options)
+        self._call_forward = partial(forward, num_splits=splits, **self.options)
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None) -> tuple[Tensor, Tensor]:
         varlen = segments._asdict() if segments else {}

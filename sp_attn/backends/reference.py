@@ -57,6 +57,7 @@ BACKENDS = (
             | Feature.KEY_MASK
             | Feature.BANDED_KEY_MASK
             | Feature.SKIP_SOFTMAX
+            | Feature.VIDEO_SPARSE
             | Feature.BACKWARD
             | Feature.DETERMINISTIC_BACKWARD,
             rules=BlockRules("single"),

@@ -27,6 +27,7 @@ _FEATURE_REFUSALS = {
     Feature.KEY_MASK: "does not support attn_mask (key_mask)",
     Feature.BANDED_KEY_MASK: "does not support attn_mask (key_mask) together with causal or window_size",
     Feature.SKIP_SOFTMAX: "does not support skip_softmax",
+    Feature.VIDEO_SPARSE: "does not support video sparse attention (sparse)",
     Feature.BACKWARD: "has no backward",
     Feature.DETERMINISTIC_BACKWARD: "has no deterministic backward",
 }
@@ -42,7 +43,7 @@ class Needs(NamedTuple):
     head_dim: int
     value_dim: int
     features: Feature
-    shapes_repeat: bool = True  # False for packed documents
+    shapes_repeat: bool = True  # False for packed documents and a growing cache
 
 
 class Choice(NamedTuple):
@@ -76,6 +77,8 @@ def objections(capabilities: Capabilities, needs: Needs) -> list[str]:
     repeatable = can.deterministic_head_dims is None or needs.head_dim in can.deterministic_head_dims
     if Feature.DETERMINISTIC_BACKWARD in needs.features & can.features and not repeatable:
         found.append(f"has no deterministic backward at head dim {needs.head_dim}")
+    if Feature.VIDEO_SPARSE in needs.features and needs.head_dim not in (can.sparse_head_dims or (needs.head_dim,)):
+        found.append(f"unsupported head dim {needs.head_dim} for sparse (it takes {can.sparse_head_dims})")
     if needs.dtype not in can.dtypes:
         found.append(f"does not support dtype {needs.dtype} (it takes {', '.join(map(str, can.dtypes))})")
     if needs.device not in can.devices:

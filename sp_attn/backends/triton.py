@@ -86,12 +86,14 @@ _COMPILED = Capabilities(
     | Feature.SOFTCAP
     | Feature.KEY_MASK
     | Feature.BANDED_KEY_MASK
+    | Feature.VIDEO_SPARSE
     | Feature.BACKWARD
     | Feature.DETERMINISTIC_BACKWARD,
     rules=BlockRules(batching="any"),
     archs=range(80, 130),
     head_dims=_HEAD_DIMS,
     mixed_head_dims=_HeadDimPairs(),
+    sparse_head_dims=(64, 128),
 )
 # The interpreter multiplies the bit patterns of bf16 values.
 _INTERPRETED = replace(_COMPILED, devices=("cpu",), dtypes=(torch.float16, torch.float32), archs=None)

@@ -1,6 +1,7 @@
-"""Taking positions out of a tensor, and gathering a sharded tensor onto every rank."""
+"""Taking positions out of a tensor, and moving a sharded tensor's tokens between ranks."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from sp_attn.comm.group import Group, Transfer
 from sp_attn.placement import Placement
-from sp_attn.ranges import Buffer, Ranges, count
+from sp_attn.ranges import Buffer, Ranges, count, intersect
 
 
 def take(x: Tensor, ranges: Ranges, dim: int) -> Tensor:
@@ -26,11 +27,32 @@ def gather(x: Tensor, placement: Placement, group: Group, dim: int) -> Tensor:
     if group.size > 1 and placement.is_sharded:
         copies, lengths = arrived.expand(group.size, *arrived.shape).flatten(0, 1), list(map(count, placement.owned))
         arrived = _Exchange.apply(copies, [len(arrived)] * group.size, lengths, group)
-    runs = [run for ranges in (*placement.owned, placement.replicated) for run in ranges]
-    sizes = [stop - start for start, stop in runs]
-    if placement.replicated:
-        arrived = torch.cat([arrived, take(rows, local.rows_of(placement.replicated), 0)])
-    pieces = arrived.movedim(0, dim).split(sizes or [0], dim)
+    return _in_order(
+        arrived, placement.owned, take(rows, local.rows_of(placement.replicated), 0), placement.replicated, dim
+    )
+
+
+def move(x: Tensor, source: Placement, target: Placement, group: Group) -> Tensor:
+    """This rank's tokens (dimension 1) under `target`, which replicates none, from every rank's under `source`."""
+    if source == target:
+        return x
+    local, wanted = Buffer(source.held(group.rank)), target.owned[group.rank]
+    shared = intersect(source.replicated, wanted)
+    if not source.is_sharded:
+        return x.narrow(1, wanted[0][0], count(wanted)) if len(wanted) == 1 else take(x, wanted, 1)
+    rows = x.transpose(0, 1)
+    leaving = [local.rows_of(intersect(source.owned[group.rank], ranges)) for ranges in target.owned]
+    arriving = [intersect(ranges, wanted) for ranges in source.owned]
+    message = torch.cat([take(rows, ranges, 0) for ranges in leaving])
+    arrived = exchange_rows(message, list(map(count, leaving)), list(map(count, arriving)), group)
+    return _in_order(arrived, arriving, take(rows, local.rows_of(shared), 0), shared, 1)
+
+
+def _in_order(arrived: Tensor, senders: Sequence[Ranges], own: Tensor, own_positions: Ranges, dim: int) -> Tensor:
+    """Rows that lie sender by sender, and those that did not travel, sorted by position along `dim`."""
+    runs = [run for ranges in (*senders, own_positions) for run in ranges]
+    rows = torch.cat([arrived, own]) if own_positions else arrived
+    pieces = rows.movedim(0, dim).split([stop - start for start, stop in runs] or [0], dim)
     return torch.cat([pieces[i] for i in sorted(range(len(runs)), key=runs.__getitem__)] or pieces, dim).contiguous()
 
 
@@ -40,14 +62,14 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, send: list[int], receive: list[int], group: Group) -> Tensor:
         ctx.reverse = receive, send, group
-        return _exchange_rows(rows, send, receive, group)
+        return exchange_rows(rows, send, receive, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return _Exchange.apply(gradient, *ctx.reverse), None, None, None
 
 
-def _exchange_rows(rows: Tensor, send: list[int], receive: list[int], group: Group) -> Tensor:
+def exchange_rows(rows: Tensor, send: list[int], receive: list[int], group: Group) -> Tensor:
     """Rows travel as bytes, since not every backend carries every dtype."""
     shape = (sum(receive), *rows.shape[1:])
     row_bytes = math.prod(shape[1:]) * rows.element_size()

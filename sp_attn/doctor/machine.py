@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from sp_attn.backends.base import Backend, Capabilities
+from sp_attn.devices import arch_of
 from sp_attn.doctor.cases import Case, cases_for
 from sp_attn.doctor.support_table import describe_hardware
 
@@ -34,7 +35,7 @@ class Site(NamedTuple):
 
     @property
     def cases(self) -> list[Case]:
-        return cases_for(self.capabilities, self.device.type, _arch(self.device))
+        return cases_for(self.capabilities, self.device.type, arch_of(self.device))
 
 
 def versions() -> dict[str, str]:
@@ -56,7 +57,7 @@ def devices() -> dict[torch.device, str]:
             continue
         for index in range(module.device_count()):
             device = torch.device(kind, index)
-            found[device] = module.get_device_name(index) + (f", SM{_arch(device)}" if kind == "cuda" else "")
+            found[device] = module.get_device_name(index) + (f", SM{arch_of(device)}" if kind == "cuda" else "")
     return {**found, torch.device("cpu"): platform.machine()}
 
 
@@ -72,14 +73,7 @@ def locate(backend: Backend) -> Site:
 
 def _first_device(capabilities: Capabilities) -> torch.device:
     for device in devices():
-        fits_arch = capabilities.archs is None or device.type != "cuda" or _arch(device) in capabilities.archs
+        fits_arch = capabilities.archs is None or device.type != "cuda" or arch_of(device) in capabilities.archs
         if device.type in capabilities.devices and fits_arch:
             return device
     raise UnavailableError(f"needs {describe_hardware(capabilities)}")
-
-
-def _arch(device: torch.device) -> int | None:
-    if device.type != "cuda":
-        return None
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor

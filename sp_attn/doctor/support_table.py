@@ -10,6 +10,7 @@ _FEATURE_NAMES = {
     Feature.KEY_MASK: "key mask",
     Feature.BANDED_KEY_MASK: "causal key mask",
     Feature.SKIP_SOFTMAX: "skip-softmax",
+    Feature.VIDEO_SPARSE: "video sparse",
     Feature.BACKWARD: "backward",
     Feature.DETERMINISTIC_BACKWARD: "deterministic backward",
 }
@@ -27,6 +28,8 @@ def describe(capabilities: Capabilities) -> dict[str, str]:
     features = {feature: _FEATURE_NAMES[feature] for feature in capabilities.features}
     if Feature.DETERMINISTIC_BACKWARD in features and capabilities.deterministic_head_dims is not None:
         features[Feature.DETERMINISTIC_BACKWARD] += f" (up to head dim {max(capabilities.deterministic_head_dims)})"
+    if capabilities.sparse_head_dims is not None:
+        features[Feature.VIDEO_SPARSE] += f" (head dims {_numbers(capabilities.sparse_head_dims)})"
     return {
         "Hardware": describe_hardware(capabilities),
         "dtypes": ", ".join(_DTYPE_NAMES.get(dtype, dtype) for dtype in dtypes),

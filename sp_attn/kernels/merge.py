@@ -36,14 +36,19 @@ def _implementation(fits_triton: bool) -> Callable[[Sequence[Partial], Tensor], 
     return merge_plain
 
 
-def merge_plain(parts: Sequence[Partial], into: Tensor) -> None:
+def merge_weights(lses: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight of each part along dimension 0, and the merged LSE."""
     # Weights come from the difference to the largest LSE, not to the merged one, whose rounding would scale them.
-    lses = torch.stack([part.lse for part in parts])
     top = finite(lses.amax(0))
     weights = (lses - top).exp()
     total = weights.sum(0)
-    parts[0].lse.copy_(top + total.log())
-    weights = (weights / total.clamp(min=1)).transpose(2, 3).unsqueeze(4)
+    return weights / total.clamp(min=1), top + total.log()
+
+
+def merge_plain(parts: Sequence[Partial], into: Tensor) -> None:
+    weights, lse = merge_weights(torch.stack([part.lse for part in parts]))
+    parts[0].lse.copy_(lse)
+    weights = weights.transpose(2, 3).unsqueeze(4)
     merged = parts[0].out * weights[0]
     for part, weight in zip(parts[1:], weights[1:], strict=True):
         merged.addcmul_(part.out, weight)

@@ -1,4 +1,4 @@
-"""Copying between up to three tensors [batch, rows, heads, dim] and a flat message.
+"""Copying between up to four tensors [batch, rows, heads, dim] and a flat message.
 
 A message is token-major: [rows, batch, width], where a row's width holds the chosen heads of each tensor in turn.
 So messages laid end to end are again such an array, which attention kernels read through strides.

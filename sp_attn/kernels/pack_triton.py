@@ -14,7 +14,7 @@ from sp_attn.kernels.tables import upload
 from sp_attn.ranges import NOTHING, span
 
 _TILE_ELEMENTS = 8192
-_ENTRY = tl.constexpr(11)  # table words per box
+_ENTRY = tl.constexpr(13)  # table words per box
 
 
 class TritonPacker:
@@ -28,13 +28,13 @@ class TritonPacker:
         entries: list[int] = []
         for index, box in enumerate(boxes):
             entries += (len(box_of_tile), *box.rows, box.offset // unit, row_width(box.heads, dims) // unit)
-            for heads in (*box.heads, NOTHING, NOTHING)[:3]:
+            for heads in (*box.heads, NOTHING, NOTHING, NOTHING)[:4]:
                 entries += (heads[0], span(heads))
             box_of_tile += [index] * -(-span(box.rows) // tile_rows)
         slots = max(sum(map(span, box.heads)) for box in boxes)
         self.table = upload(box_of_tile + entries, device, torch.int64)
         self.programs = len(box_of_tile) * batch * slots
-        self.numbers = (len(box_of_tile), batch, slots, *(*dims, 0, 0)[:3], unit, tile_rows, columns)
+        self.numbers = (len(box_of_tile), batch, slots, *(*dims, 0, 0, 0)[:4], unit, tile_rows, columns)
 
     def pack(self, tensors: Sequence[Tensor], message: Tensor) -> None:
         self._launch(message, tensors, unpack=False, add=0)
@@ -43,9 +43,10 @@ class TritonPacker:
         self._launch(message, tensors, unpack=True, add=sum(flag << index for index, flag in enumerate(add)))
 
     def _launch(self, message: Tensor, tensors: Sequence[Tensor], unpack: bool, add: int) -> None:
-        a, b, c = (*tensors, tensors[0], tensors[0])[:3]
-        strides = (*a.stride()[:3], *b.stride()[:3], *c.stride()[:3])
-        _LAUNCH(self.programs, (message, self.table, a, b, c), (*strides, *self.numbers, unpack, add))
+        strides = [stride for tensor in tensors for stride in tensor.stride()[:3]]
+        unused = 4 - len(tensors)
+        numbers = (*strides, *(0, 0, 0) * unused, *self.numbers, unpack, add)
+        _LAUNCH(self.programs, (message, self.table, *tensors, *(message,) * unused), numbers)
 
 
 @triton.jit
@@ -72,14 +73,14 @@ def _copy_tile(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["tiles", "batch", "slots"])
 def _copy_boxes(  # type: ignore[no-untyped-def]
-    message, table, a, b, c,
-    a_batch, a_row, a_head, b_batch, b_row, b_head, c_batch, c_row, c_head,
+    message, table, a, b, c, d,
+    a_batch, a_row, a_head, b_batch, b_row, b_head, c_batch, c_row, c_head, d_batch, d_row, d_head,
     tiles, batch, slots,
-    A_DIM: tl.constexpr, B_DIM: tl.constexpr, C_DIM: tl.constexpr, UNIT: tl.constexpr,
+    A_DIM: tl.constexpr, B_DIM: tl.constexpr, C_DIM: tl.constexpr, D_DIM: tl.constexpr, UNIT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, UNPACK: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
-    slot = program % slots  # counts through the box's heads of a, then of b, then of c
+    slot = program % slots  # counts through the box's heads of a, then of b, and so on
     sample = (program // slots % batch).to(tl.int64)
     tile = program // slots // batch
     entry = table + tiles + tl.load(table + tile) * _ENTRY
@@ -103,6 +104,12 @@ def _copy_boxes(  # type: ignore[no-untyped-def]
         if (head >= 0) & (head < c_heads):
             in_c = c + sample * c_batch + rows * c_row + (tl.load(entry + 9) + head) * c_head
             _copy_tile(message + head * C_DIM, in_c, live, C_DIM, COLUMNS, UNPACK, ADD & 4)
+    if D_DIM > 0:
+        head = slot - a_heads - b_heads - c_heads
+        message += c_heads * C_DIM
+        if (head >= 0) & (head < tl.load(entry + 12)):
+            in_d = d + sample * d_batch + rows * d_row + (tl.load(entry + 11) + head) * d_head
+            _copy_tile(message + head * D_DIM, in_d, live, D_DIM, COLUMNS, UNPACK, ADD & 8)
 
 
 _LAUNCH = Launcher(_copy_boxes)

@@ -31,6 +31,14 @@ def build_plan(problem: Problem, schedule: Schedule, rank: int) -> Plan:
     return Plan(waves, covers_queries=not problem.queries.replicated, covers_keys=covers_keys)
 
 
+def build_decode_plan(problem: Problem, rank: int) -> Plan:
+    """All queries against this rank's own keys, which its one stage counts from 0."""
+    queries, keys = union([(0, problem.queries.length)]), problem.keys.owned[rank]
+    stage = Stage(None, union([(0, count(keys))]), find_blocks(problem.mask, queries, keys))
+    wave = Wave((), None, (0, problem.heads), (0, problem.kv_heads), queries, (stage,))
+    return Plan((wave,), covers_queries=True, covers_keys=True)
+
+
 class _Builder:
     def __init__(self, teams: Teams, schedule: Schedule, rank: int) -> None:
         self.teams, self.problem, self.schedule, self.rank = teams, teams.problem, schedule, rank

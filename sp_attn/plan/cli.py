@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from sp_attn import balance, placement
+from sp_attn.errors import UnsupportedError
 from sp_attn.flag_types import link_profile, positive_int
+from sp_attn.limits import Limit
 from sp_attn.links import Links
 from sp_attn.mask import fitted_mask
 from sp_attn.plan.choose import Candidate, rank_schedules, strategies
@@ -13,14 +15,15 @@ from sp_attn.plan.cost import GPU, Sizes
 from sp_attn.plan.heads import deal_heads
 from sp_attn.plan.model import Problem
 
-MOST_RANKS = 1024
 _ITEM_SIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
 _HEADINGS = ("strategy", "ms", "efficiency", "waves", "K/V held MiB", "verdict")
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m sp_attn.plan", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--ranks", type=positive_int, required=True, help=f"size of the group, up to {MOST_RANKS}")
+    parser.add_argument(
+        "--ranks", type=positive_int, required=True, help=f"size of the group, up to {Limit.RANKS.most}"
+    )
     sequence = parser.add_mutually_exclusive_group(required=True)
     sequence.add_argument("--tokens", type=positive_int, help="length of the whole sequence")
     sequence.add_argument(
@@ -49,8 +52,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.kv_heads = args.kv_heads or args.heads
     args.tokens = args.tokens or sum(args.documents)
     args.layout = args.layout or _suitable_layout(args)
-    if args.ranks > MOST_RANKS:
-        parser.error(f"--ranks is {args.ranks}, but the planner is made for groups of up to {MOST_RANKS}")
+    sizes = {Limit.RANKS: args.ranks, Limit.TOKENS: args.tokens, Limit.HEADS: args.heads}
+    try:
+        for limit, number in sizes.items():
+            limit.check(number)
+    except UnsupportedError as refusal:
+        parser.error(str(refusal))
     if args.heads % args.kv_heads:
         parser.error(f"--heads ({args.heads}) must be a multiple of --kv-heads ({args.kv_heads})")
 

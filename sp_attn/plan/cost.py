@@ -41,12 +41,15 @@ class Sizes(NamedTuple):
     backward: bool
     hardware: Hardware
     links: Links
+    kept_share: float = 1.0  # of the visible pairs, which sparse attention computes
+    gated: bool = False
 
 
 class Estimate(NamedTuple):
     seconds: float
     compute_seconds: float
     kv_bytes: int  # of other teams' K/V held at once
+    peak_bytes: int  # that a call adds to its inputs, roughly
 
 
 class _Wave(NamedTuple):
@@ -67,7 +70,7 @@ class CostModel:
     def __init__(self, problem: Problem, degree: int, sizes: Sizes) -> None:
         self.problem, self.degree, self.sizes = problem, degree, sizes
         teams = form_teams(problem, degree)
-        self.work = max(problem.mask.work(queries) for queries in teams.queries)
+        self.work = max(problem.mask.work(queries) for queries in teams.queries) * sizes.kept_share
         self.rows = max(map(count, teams.queries))
         self.keys = max(map(count, teams.owned_keys))
         self.shifts = len(teams.shifts)
@@ -80,6 +83,7 @@ class CostModel:
         # Bytes per row and head.
         self.q_bytes, self.out_bytes = (sizes.batch * sizes.itemsize * dim for dim in (sizes.head_dim, sizes.value_dim))
         self.kv_bytes = self.q_bytes + self.out_bytes
+        self.q_bytes *= 1 + sizes.gated
 
     def estimate(self, schedule: Schedule) -> Estimate:
         dealt = deal_heads(self.problem.heads, self.problem.kv_heads, schedule)
@@ -101,8 +105,31 @@ class CostModel:
             compute += sum(attend)
         held = self.remote_keys * min(len(shares), 2) if gathers else min(self.remote_keys, 2 * self.keys)
         kv_bytes = held * self.kv_bytes * max(span(share.kv_heads) for share in shares)
+        peak = self._peak_bytes(shares, kv_bytes, stages)
         # A soft maximum: a host that only just keeps ahead of the device often does not.
-        return Estimate(math.sqrt(math.hypot(device**2, host**2)), compute, kv_bytes)
+        return Estimate(math.sqrt(math.hypot(device**2, host**2)), compute, kv_bytes, peak)
+
+    def _parcel_bytes(self, share: Share) -> tuple[float, float]:
+        """Of a wave's inputs and its output."""
+        cells = self.rows * self._part(share) * span(share.heads)
+        kv = share.brings_kv * self.keys * span(share.kv_heads) * self.kv_bytes
+        return cells * self.q_bytes + kv, cells * self.out_bytes
+
+    def _peak_bytes(self, shares: list[Share], kv_bytes: int, stages: int) -> int:
+        inputs, outputs = zip(*map(self._parcel_bytes, shares), strict=True)
+        widening = max(4 / self.sizes.itemsize, 1)  # sums are in fp32
+        # K/V that leave take as much as those that arrive, except that a ring sends one block again and again.
+        in_stages = kv_bytes * (1.5 if stages > 1 else 2) + max(outputs) * (widening + 1 if stages > 1 else stages)
+        if self.degree > 1:  # all waves are packed at the start, and two arrive
+            peak = max(sum(inputs) + sum(inputs[:2]) + outputs[0], 3 * sum(outputs)) + in_stages
+        else:
+            peak = max(sum(outputs) + in_stages, sum(outputs) * min(len(shares), 2))
+        if self.sizes.backward:  # what is kept, the gradients, and their sums and messages
+            kept = (sum(inputs) + sum(outputs)) * (self.degree > 1)
+            peak = max(
+                peak, kept + sum(outputs) + sum(inputs) + max(inputs) * (widening if stages else 2) + 2 * in_stages
+            )
+        return int(peak)
 
     def _part(self, share: Share) -> float:
         return span(share.part) / self.degree if share.part else 1.0
@@ -127,9 +154,7 @@ class CostModel:
 
     def _wave(self, share: Share, attend: float, stages: int, backward: bool) -> _Wave:
         hardware, kv_heads = self.sizes.hardware, span(share.kv_heads)
-        cells = self.rows * self._part(share) * span(share.heads)
-        inputs = cells * self.q_bytes + share.brings_kv * self.keys * kv_heads * self.kv_bytes
-        output = cells * self.out_bytes
+        inputs, output = self._parcel_bytes(share)
         received = self.remote_keys * kv_heads * self.kv_bytes / max(stages, 1)
         # Passes over memory: a sum in fp32 takes five times a tensor's bytes, a merge three, a pack two.
         merged = (5 if backward else 3) * output * min(self.remote_share * 2, 1) + received * (
@@ -168,6 +193,21 @@ class CostModel:
         """`between` is the share of the bytes that leave the node."""
         legs = ((self.sizes.links.intra, 1 - between), (self.sizes.links.inter, between))
         return max(link.latency + size * share / link.bandwidth for link, share in legs if share)
+
+
+def decode_seconds(problem: Problem, sizes: Sizes, message_bytes: int) -> float:
+    """All queries against the keys of the rank that has most of those seen, and then the exchange of results."""
+    hardware, rows = sizes.hardware, problem.queries.length
+    seen = problem.mask.seen_by(((0, rows),) if rows else ())
+    keys = max(count(intersect(seen, owned)) for owned in problem.keys.owned)
+    per_head = keys * sizes.batch * (sizes.head_dim + sizes.value_dim)
+    attend = max(
+        2 * per_head * rows * problem.heads / hardware.flops,
+        per_head * problem.kv_heads * sizes.itemsize / hardware.memory_bandwidth,
+    )
+    link = sizes.links.intra if problem.queries.size <= sizes.links.ranks_per_node else sizes.links.inter
+    host = hardware.kernel_call + hardware.merge + hardware.message * (1 + problem.queries.is_sharded)
+    return max(attend + link.latency + message_bytes / link.bandwidth, host)
 
 
 def _play(waves: list[_Wave], stages: int, backward: bool, ahead: bool) -> float:

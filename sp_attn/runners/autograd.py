@@ -1,6 +1,6 @@
 """Running a program, with or without a backward."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,34 +19,49 @@ BackwardCheck = Callable[[Exception | None], None]  # meets the other ranks, wit
 
 
 def run(
-    program: Program, shared: Shared, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, check: BackwardCheck | None
+    program: Program, shared: Shared, inputs: Sequence[Tensor], with_lse: bool, check: BackwardCheck | None
 ) -> tuple[Tensor, Tensor | None]:
-    """The LSE is None unless asked for."""
+    """`inputs` are q, k, v and, if there is one, the gate. The LSE is None unless asked for."""
     if program.selection.backward:
-        return _Attention.apply(q, k, v, shared.sinks, (program, shared, with_lse, check))
-    return forward(program, shared, q, k, v, with_lse, None)
+        return _Attention.apply((program, shared, with_lse, check), shared.sinks, *inputs)
+    return forward(program, shared, inputs, with_lse, None)
 
 
 def forward(
-    program: Program, shared: Shared, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, kept: list[Attended] | None
+    program: Program, shared: Shared, inputs: Sequence[Tensor], with_lse: bool, kept: list[Attended] | None
 ) -> tuple[Tensor, Tensor | None]:
     """`ulysses.forward`, for any strides and whichever device is current."""
+    q = inputs[0]
     if q.is_cuda and q.get_device() != torch.cuda.current_device():
         with torch.cuda.device(q.device):  # Triton launches on the current device
-            return forward(program, shared, q, k, v, with_lse, kept)
+            return forward(program, shared, inputs, with_lse, kept)
     capture.note_pass(program, "forward with return_lse" if with_lse else "forward", q)
-    return ulysses.forward(program, shared, _aligned(q), _aligned(k), _aligned(v), with_lse, kept)
+    try:
+        return ulysses.forward(program, shared, list(map(_aligned, inputs)), with_lse, kept)
+    except RuntimeError as error:
+        _advise_on_memory(error, program)
+        raise
 
 
 def backward(
     program: Program, shared: Shared, kept: list[Attended], dout: Tensor, keys: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+) -> tuple[list[Tensor], Tensor | None]:
     """`ulysses.backward`, likewise. Autograd has already made the device current."""
     if device := autocast_device(dout):
         with torch.autocast(device, enabled=False):
             return backward(program, shared, kept, dout, keys)
     capture.note_pass(program, "backward", dout)
-    return ulysses.backward(program, shared, kept, _aligned(dout), keys)
+    try:
+        return ulysses.backward(program, shared, kept, _aligned(dout), keys)
+    except RuntimeError as error:
+        _advise_on_memory(error, program)
+        raise
+
+
+def _advise_on_memory(error: RuntimeError, program: Program) -> None:
+    """The error keeps its type, so that callers' handlers still catch it. The CPU's allocator has none of its own."""
+    if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
+        error.args = (f"{error}\n{program.memory_advice()}",)
 
 
 def autocast_device(x: Any) -> str | None:
@@ -71,13 +86,11 @@ def _aligned(x: Tensor) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, call: tuple
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, call: tuple, sinks: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor | None]:
         program, shared, with_lse, ctx.check = call
         kept: list[Attended] = []
-        out, lse = forward(program, shared, q, k, v, with_lse, kept)
-        ctx.program, ctx.group, ctx.keys, ctx.out_shape = program, shared.group, k.shape[1], out.shape
+        out, lse = forward(program, shared, inputs, with_lse, kept)
+        ctx.program, ctx.group, ctx.keys, ctx.out_shape = program, shared.group, inputs[1].shape[1], out.shape
         ctx.save_for_backward(shared.key_mask, sinks, *(tensor for wave in kept for tensor in wave))
         ctx.set_materialize_grads(False)  # so that a gradient of the LSE can be told from none
         return out, lse
@@ -97,4 +110,5 @@ class _Attention(torch.autograd.Function):
         width = len(Attended._fields)
         kept = [Attended(*saved[start : start + width]) for start in range(0, len(saved), width)]
         dout = kept[0].q.new_zeros(ctx.out_shape) if dout is None else dout
-        return *backward(ctx.program, Shared(ctx.group, key_mask, sinks), kept, dout, ctx.keys), None
+        gradients, dsinks = backward(ctx.program, Shared(ctx.group, key_mask, sinks), kept, dout, ctx.keys)
+        return None, dsinks, *gradients

@@ -1,4 +1,4 @@
-"""Two CUDA streams that waves take in turn, so that one kernel's start fills the SMs left by another's end.
+"""Two CUDA streams that waves or stages take in turn, so that one kernel's start fills the SMs left by another's end.
 
 Memory needs `record_stream`, which delays its reuse, only for what outlives the call. A wave allocates on its own
 lane, the caller's stream waits for the side lane before it reads the results, and the side lane then waits for those
@@ -28,7 +28,7 @@ class Lanes:
     def share(self, tensors: list[Tensor]) -> None:
         """Let the other lane read tensors that the current one has just received."""
 
-    def keep(self, tensors: Sequence[Tensor]) -> None:
+    def keep(self, tensors: Sequence[Tensor | None]) -> None:
         """Let the caller's stream use the current lane's tensors after the call."""
 
     def join(self) -> None:
@@ -53,9 +53,19 @@ class TwoLanes(Lanes):
             self._streams[0].wait_stream(self._streams[1])
             self._forked = False
 
-    def keep(self, tensors: Sequence[Tensor]) -> None:
-        for tensor in tensors if self._lane else ():
-            tensor.record_stream(self._streams[0])
+    def keep(self, tensors: Sequence[Tensor | None]) -> None:
+        if self._lane:
+            self.adopt(tensors)
+
+    def adopt(self, tensors: Sequence[Tensor | None]) -> None:
+        """`keep`, for tensors of either lane."""
+        for tensor in tensors:
+            if tensor is not None:
+                tensor.record_stream(self._streams[0])
+
+    def catch_up(self) -> None:
+        """Order the current lane after all that is queued on the other."""
+        self._streams[self._lane].wait_stream(self._streams[1 - self._lane])
 
     def switch(self, wave: int) -> None:
         if wave % 2 == self._lane:

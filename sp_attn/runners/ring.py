@@ -1,5 +1,6 @@
 """One wave's attention, stage by stage. Each stage's K/V travel while the stage before computes."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -8,6 +9,7 @@ from sp_attn.comm.group import Group, Transfer
 from sp_attn.comm.tokens import take
 from sp_attn.kernels.merge import finite
 from sp_attn.runners.exchange import Exchange
+from sp_attn.runners.lanes import TwoLanes
 from sp_attn.runners.program import BoundStage, BoundWave
 from sp_attn.runners.sums import SoftmaxSum, Sum, rows_of
 
@@ -26,56 +28,103 @@ class Attended(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
-    out: Tensor
+    out: Tensor  # of video sparse attention: the fine branch's
     lse: Tensor
+    gate: Tensor | None = None
 
 
 class Feed:
-    """The K/V of a wave's stages, in order. Building it starts the first transfer, and taking a received block
-    starts the next, so two are alive at a time."""
+    """The K/V of a wave's stages, in order. Building it starts the first transfer, and two are alive at a time."""
 
     def __init__(self, wave: BoundWave, shared: Shared, k: Tensor, v: Tensor) -> None:
         self.wave, self.shared, self.k, self.v = wave, shared, k, v
-        self._message: Tensor | None = None
-        self._transfer = self._start(1)
+        self.message: Tensor | None = None  # kept while the next stage sends it again
+        self._transfers: dict[int, Transfer] = {}
+        self.start(1)
 
     def take(self, index: int) -> tuple[Tensor, Tensor, Tensor | None]:
+        """`receive`, with the next stage's transfer started."""
+        received = self.receive(index)
+        if index:
+            self.start(index + 1)
+        return received
+
+    def receive(self, index: int) -> tuple[Tensor, Tensor, Tensor | None]:
         """The stage's k, v and key mask."""
         stage, k, v, key_mask = self.wave.stages[index], self.k, self.v, self.shared.key_mask
-        if stage.exchange and self._transfer:
-            k, v = stage.exchange.receive(self._transfer)
-            self._transfer = self._start(index + 1)
+        if stage.exchange:
+            k, v = stage.exchange.receive(self._transfers.pop(index))
         if key_mask is not None:
             key_mask = take(key_mask[:, self.wave.heads] if key_mask.shape[1] > 1 else key_mask, stage.keys, 2)
         return k, v, key_mask
 
-    def _start(self, index: int) -> Transfer | None:
+    def start(self, index: int) -> None:
         stages = self.wave.stages
-        if index == len(stages) or (exchange := stages[index].exchange) is None:
-            return None
-        message = exchange.pack((self.k, self.v)) if self._message is None else self._message
-        self._message = message if stages[index].resent else None
-        return exchange.send(self.shared.group, message)
+        if index < len(stages) and (exchange := stages[index].exchange):
+            message = exchange.pack((self.k, self.v)) if self.message is None else self.message
+            self.message = message if stages[index].resent else None
+            self._transfers[index] = exchange.send(self.shared.group, message)
 
 
-def forward(feed: Feed, q: Tensor) -> Attended:
+def forward(feed: Feed, kept: list[Attended] | None, q: Tensor) -> tuple[Tensor, Tensor]:
+    """The wave's output and LSE. Its state is appended to `kept` for the backward."""
+    kernel, (_, key_mask, sinks) = feed.wave.lone_kernel, feed.shared
+    if kernel and key_mask is None and sinks is None:  # the usual case, in which short calls feel each microsecond
+        out, lse = kernel.forward(q, feed.k, feed.v, None)
+    else:
+        out, lse = _attend_in_parts(feed, q)
+    if kept is not None:
+        kept.append(Attended(q, feed.k, feed.v, out, lse))
+    return out, lse
+
+
+def _attend_in_parts(feed: Feed, q: Tensor) -> tuple[Tensor, Tensor]:
     wave, sinks = feed.wave, feed.shared.sinks
     total = SoftmaxSum(q, feed.v.shape[3], wave.calls + (sinks is not None), wave.depth + (sinks is not None))
-    for index, stage in enumerate(wave.stages):
-        _attend(stage, total, q, *feed.take(index))
+    if wave.staggers:
+        _attend_on_two_lanes(feed, total, q)
+    else:
+        for index, stage in enumerate(wave.stages):
+            _attend(stage, total.add, q, *feed.take(index))
     if sinks is not None:
         total.add_sinks(sinks[wave.heads])
-    return Attended(q, feed.k, feed.v, *total.result())
+    return total.result()
 
 
-def _attend(stage: BoundStage, total: SoftmaxSum, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> None:
+def _attend_on_two_lanes(feed: Feed, total: SoftmaxSum, q: Tensor) -> None:
+    """Each stage's kernel fills the SMs that the one before leaves idle as it ends, and merges run beside it.
+
+    A transfer starts once the stage two before it has ended. So only one kernel runs beside it, and leaves it SMs.
+    """
+    # A lane may reuse what it allocated only once it has waited for the other lane's reads.
+    message, merged = feed.message, total.tensors()
+    with TwoLanes(q.device) as lanes:
+        for index, stage in enumerate(feed.wave.stages):
+            lanes.switch(index + 1)  # the first transfer's buffer is the caller's lane's
+            parts: list[tuple[slice, Tensor, Tensor]] = []
+            _attend(stage, lambda *part: parts.append(part), q, *feed.receive(index))  # noqa: B023
+            lanes.catch_up()
+            merged = total.tensors()
+            feed.start(index + 2)
+            while parts:
+                total.add(*parts.pop(0))
+        lanes.join()
+        lanes.adopt(total.tensors())
+    del message, merged
+
+
+def _attend(
+    stage: BoundStage, add: Callable[..., None], q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None
+) -> None:
     for kernel, rows, keys in stage.forward:
         mask = None if key_mask is None else key_mask[:, :, keys]
-        total.add(rows, *kernel.forward(rows_of(q, rows), rows_of(k, keys), rows_of(v, keys), mask))
+        add(rows, *kernel.forward(rows_of(q, rows), rows_of(k, keys), rows_of(v, keys), mask))
 
 
 class Backward:
     """Queues a wave's backward. It adds to `dk` and `dv` what this rank's and other teams' queries give them."""
+
+    dgate: Tensor | None = None
 
     def __init__(self, feed: Feed, attended: Attended, dout: Tensor, dk: Sum, dv: Sum) -> None:
         self.dq, self.dk, self.dv = Sum(attended.q), dk, dv

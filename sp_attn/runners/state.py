@@ -1,7 +1,7 @@
 """What a backward needs of its forward, as one flat tensor, which is how it can pass through a compiled graph."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,9 +27,9 @@ class _Slot(NamedTuple):
 def pack(program: Program, kept: list[Attended], key_mask: Tensor | None) -> Tensor:
     size, mask_slot, waves = _slots(program, None if key_mask is None else tuple(key_mask.shape))
     state = torch.empty(size, dtype=torch.uint8, device=program.params.device)
-    contents = {} if mask_slot is None or key_mask is None else {mask_slot: key_mask}
+    contents: dict[_Slot, Any] = {} if mask_slot is None or key_mask is None else {mask_slot: key_mask}
     for slots, attended in zip(waves, kept, strict=True):
-        contents.update(zip(slots, attended, strict=True))
+        contents.update(zip(slots, attended, strict=False))
     for slot, tensor in contents.items():
         if slot.stop > slot.start:
             slot.of(state).copy_(tensor)
@@ -62,5 +62,6 @@ def _slots(program: Program, mask_shape: tuple[int, ...] | None) -> tuple[int, _
             kv[wave.kv_heads, keys] = [place(params.batch, count(keys), span(wave.kv_heads), dim) for dim in dims]
         q, out = (place(params.batch, rows, heads, dim) for dim in dims)
         lse = place(params.batch, heads, rows, dtype=accumulation_dtype(params.dtype))
-        waves.append((q, *kv[wave.kv_heads, keys], out, lse))
+        gate = [place(*q.shape)] if program.is_gated else []
+        waves.append((q, *kv[wave.kv_heads, keys], out, lse, *gate))
     return size, mask_slot, waves

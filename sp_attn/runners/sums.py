@@ -77,6 +77,10 @@ class SoftmaxSum:
         out, lse = self._current()
         return out if out.dtype == self._q.dtype else out.to(self._q.dtype), lse
 
+    def tensors(self) -> list[Tensor]:
+        """Those that the next merge reads."""
+        return [*(self._total or ()), *(self._waiting[1] if self._waiting else ())]
+
     def _merge_waiting(self) -> None:
         if self._waiting:
             self._merge(self._waiting[0], [self._waiting[1]], last=False)

@@ -1,6 +1,6 @@
 """The head exchange around each wave. Wave i+1 arrives, and wave i-1 leaves, while wave i computes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from sp_attn.comm.group import Group
 from sp_attn.dtypes import accumulation_dtype
 from sp_attn.kernels.tables import await_uploads
-from sp_attn.runners import ring
+from sp_attn.runners import ring, sparse
 from sp_attn.runners.exchange import Carrier
 from sp_attn.runners.lanes import Lanes, TwoLanes
 from sp_attn.runners.program import Program
@@ -18,6 +18,7 @@ from sp_attn.runners.ring import Attended, Feed, Shared
 from sp_attn.runners.sums import Sum
 
 T = TypeVar("T")
+_Backward = ring.Backward | sparse.Backward
 
 
 class _Inbound:
@@ -62,32 +63,32 @@ def _one_ahead(items: Iterator[T]) -> Iterator[T]:
 
 
 def forward(
-    program: Program, shared: Shared, q: Tensor, k: Tensor, v: Tensor, with_lse: bool, kept: list[Attended] | None
+    program: Program, shared: Shared, inputs: Sequence[Tensor], with_lse: bool, kept: list[Attended] | None
 ) -> tuple[Tensor, Tensor | None]:
     """Return the output and, if asked, the LSE. Each wave's state is appended to `kept` for the backward."""
     await_uploads()
     waves, group = program.waves, shared.group
+    q, k, v, *gate = inputs
+    attend: Callable[..., tuple[Tensor, Tensor]] = sparse.forward if program.is_sparse else ring.forward
     if not waves[0].inputs:
-        attended = ring.forward(Feed(waves[0], shared, k, v), q)
-        if kept is not None:
-            kept.append(attended)
-        return attended.out.contiguous(), attended.lse.contiguous() if with_lse else None
+        wave_out, wave_lse = attend(Feed(waves[0], shared, k, v), kept, q, *gate)
+        program.note_run()
+        return wave_out.contiguous(), wave_lse.contiguous() if with_lse else None
 
     outputs: list[_Return] = []
     lses: list[_Return] = []
     with TwoLanes(q.device) if program.alternates else Lanes() as lanes:
-        inbound = _Inbound([wave.inputs for wave in waves], (q, k, v), group, lanes)
+        inbound = _Inbound([wave.inputs for wave in waves], inputs, group, lanes)
         arrivals = _arrivals(program, shared, inbound, lanes)
         arrivals = _one_ahead(arrivals) if program.gathers_ahead else arrivals
         for index, wave in enumerate(waves):
             assert wave.output is not None
             lanes.switch(index)
-            attended = ring.forward(*next(arrivals))
+            feed, by_row = next(arrivals)
+            wave_out, wave_lse = attend(feed, kept, *by_row)
+            del feed, by_row[:]  # frees the wave's inputs before the next buffers are made
             if kept is not None:
-                kept.append(attended)
-                lanes.keep(attended)
-            wave_out, wave_lse = attended.out, attended.lse
-            del attended  # frees the wave's inputs before the next buffers are made
+                lanes.keep(kept[-1])
             outputs.append(_Return(wave.output, wave.output.send_back(group, (wave_out,))))
             if with_lse and (carrier := program.lse_outputs[index]):
                 lses.append(_Return(carrier, carrier.send_back(group, (_as_rows(wave_lse),))))
@@ -100,21 +101,22 @@ def forward(
         lse = wave_lse.new_empty(batch, heads, rows) if with_lse else None
         if lse is not None:
             _land(lses, (_as_rows(lse),))
-    program.has_run = True
+    program.note_run()
     return out, lse
 
 
-def _arrivals(program: Program, shared: Shared, inbound: _Inbound, lanes: Lanes) -> Iterator[tuple[Feed, Tensor]]:
-    """Each wave's K/V and q. Nothing is held here but K/V that the next wave reuses."""
+def _arrivals(program: Program, shared: Shared, inbound: _Inbound, lanes: Lanes) -> Iterator[tuple[Feed, list[Tensor]]]:
+    """Each wave's K/V, and its q and gate. Nothing is held here but K/V that the next wave reuses."""
     reused: list[Tensor] = []
 
-    def arrive(index: int) -> tuple[Feed, Tensor]:
+    def arrive(index: int) -> tuple[Feed, list[Tensor]]:
         wave, parcels = program.waves[index], inbound.receive(index)
-        kv = reused[:] if wave.reuses_kv else parcels[0][1:]
+        kv = reused[:] if wave.reuses_kv else parcels[0][1:3]
         reused[:] = kv if wave.passes_kv_on else ()
         if wave.passes_kv_on and not wave.reuses_kv:
             lanes.share(kv)
-        return Feed(wave, shared, *kv), parcels[0][0] if parcels[0][0].shape[2] else parcels[-1][0]
+        with_q = parcels[0] if parcels[0][0].shape[2] else parcels[-1]
+        return Feed(wave, shared, *kv), with_q[::3]
 
     return map(arrive, range(len(program.waves)))
 
@@ -125,8 +127,8 @@ def _as_rows(lse: Tensor) -> Tensor:
 
 def backward(
     program: Program, shared: Shared, kept: Sequence[Attended], dout: Tensor, keys: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Return dq, dk, dv and the sinks' gradient, given this rank's number of `keys`.
+) -> tuple[list[Tensor], Tensor | None]:
+    """Return the gradients of the forward's inputs, and that of the sinks, given this rank's number of `keys`.
 
     Waves run last to first, so that the wave that brought some K/V also takes their finished gradients home.
     """
@@ -136,27 +138,25 @@ def backward(
     dsinks = None if sinks is None else torch.zeros_like(sinks, dtype=accumulation_dtype(dout.dtype))
     sums: list[Sum] = []
 
-    def attend(feed: Feed, state: Attended, dout: Tensor) -> ring.Backward:
+    def attend(feed: Feed, state: Attended, dout: Tensor) -> _Backward:
         if not feed.wave.passes_kv_on:
             sums[:] = Sum(state.k), Sum(state.v)
         if sinks is not None and dsinks is not None:
             dsinks[feed.wave.heads] += ring.sink_gradient(sinks[feed.wave.heads], state, dout)
-        return ring.Backward(feed, state, dout, *sums)
+        return (sparse.Backward if program.is_sparse else ring.Backward)(feed, state, dout, *sums)
 
     feeds: Iterator[Feed] = (Feed(wave, shared, state.k, state.v) for wave, state in zip(waves, states, strict=True))
     if not waves[0].inputs:
-        done = attend(next(feeds), states[0], dout)
-        done.settle()
-        return done.dq.result(), done.dk.result(), done.dv.result(), dsinks
+        return _results(attend(next(feeds), states[0], dout), reuses_kv=False), dsinks
 
     inbound = _Inbound([[wave.output] for wave in waves if wave.output], (dout,), group, Lanes())
 
-    def queue(turn: int) -> ring.Backward:
+    def queue(turn: int) -> _Backward:
         done = attend(next(feeds), states[turn], inbound.receive(turn)[0][0])
         inbound.send(turn + 2)
         return done
 
-    results: Iterator[ring.Backward] = map(queue, range(len(waves)))
+    results: Iterator[_Backward] = map(queue, range(len(waves)))
     if program.gathers_ahead:  # K/V arrive behind the wave before, and their gradients return behind the next
         feeds, results = _one_ahead(feeds), _one_ahead(results)
     gradients, add = _gradient_buffers(program, dout, keys)
@@ -165,22 +165,28 @@ def backward(
         earlier, leaving = leaving, _send_gradients(wave.inputs, next(results), wave.reuses_kv, group)
         _land(earlier, gradients, add)
     _land(leaving, gradients, add)
-    return gradients[0], gradients[1].to(dout.dtype), gradients[2].to(dout.dtype), dsinks
+    return [gradient.to(dout.dtype) for gradient in gradients], dsinks
 
 
-def _send_gradients(carriers: list[Carrier], done: ring.Backward, reuses_kv: bool, group: Group) -> list[_Return]:
+def _results(done: _Backward, reuses_kv: bool) -> list[Tensor]:
     done.settle()
     dq = done.dq.result()
-    parts = (dq, dq, dq) if reuses_kv else (dq, done.dk.result(), done.dv.result())  # unrouted ones go unread
+    parts = [dq, dq, dq] if reuses_kv else [dq, done.dk.result(), done.dv.result()]  # unrouted ones go unread
+    return parts if done.dgate is None else [*parts, done.dgate]
+
+
+def _send_gradients(carriers: list[Carrier], done: _Backward, reuses_kv: bool, group: Group) -> list[_Return]:
+    parts = _results(done, reuses_kv)
     return [_Return(carrier, carrier.send_back(group, parts)) for carrier in carriers]
 
 
 def _gradient_buffers(program: Program, dout: Tensor, keys: int) -> tuple[list[Tensor], list[bool]]:
-    """Where dq, dk and dv land, and which of them are sums."""
+    """Where the inputs' gradients land, and which of them are sums."""
     plan, params = program.plan, program.params
-    dq = (dout.new_empty if plan.covers_queries else dout.new_zeros)(*dout.shape[:3], params.head_dim)
+    allocate = dout.new_empty if plan.covers_queries else dout.new_zeros
+    dq, *dgate = (allocate(*dout.shape[:3], params.head_dim) for _ in range(1 + program.is_gated))
     shapes = [(params.batch, keys, params.kv_heads, dim) for dim in (params.head_dim, params.value_dim)]
     if plan.covers_keys:
-        return [dq, *map(dout.new_empty, shapes)], [False, False, False]
+        return [dq, *map(dout.new_empty, shapes), *dgate], [False] * (3 + len(dgate))
     sums = [dout.new_zeros(shape, dtype=accumulation_dtype(dout.dtype)) for shape in shapes]
-    return [dq, *sums], [False, True, True]
+    return [dq, *sums, *dgate], [False, True, True] + [False] * len(dgate)

@@ -6,7 +6,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sp_attn import Layout, Links, RankMismatchError, SkipSoftmax, SPAttention, UnsupportedError
+from sp_attn import (
+    Layout,
+    Links,
+    RankMismatchError,
+    ShardedKVCache,
+    SkipSoftmax,
+    SPAttention,
+    UnsupportedError,
+    VideoSparse,
+)
 from tests.distributed.harness import (
     DTYPE,
     RANK,
@@ -55,6 +64,8 @@ DIFFERENCES = [
     ("cu_seqlens", rf"\(0, 1, {LENGTH}\)", {"cu_seqlens": [0, 1, LENGTH]}),
     ("sinks", "given", {"sinks": torch.zeros(4)}),
     ("return_lse", "True", {"return_lse": True}),
+    ("sparse", "VideoSparse.*", {"options": {"sparse": VideoSparse((1, 1, LENGTH), topk=1)}}),
+    ("cache", "0 tokens.*", {"cache": ShardedKVCache()}),
     ("tag", "7", {"tag": 7}),
 ]
 
@@ -69,6 +80,35 @@ def test_a_difference_is_named_on_every_rank(device, field, value, difference):
     raised.match(rf"\n  {field}.*: .* on ranks? 0.*; {value} on rank {SIZE - 1}")
     assert moved["calls"] == 0
     assert_values(out, 0.5)
+
+
+MASK, GRID = torch.ones(1, 2, dtype=torch.bool), (1, 1, LENGTH)
+SKIPS = {"backend": "reference", "skip_softmax": SkipSoftmax(0.1, disabled_until_timestep=0.5)}
+SPARSE = {"options": {"sparse": VideoSparse(GRID, topk=1)}}
+# Where all ranks use a feature, but in different ways: the field, the others' call and the odd rank's.
+FINER_DIFFERENCES = [
+    ("cu_seqlens", {"cu_seqlens": [0, 1, LENGTH]}, {"cu_seqlens": [0, 2, LENGTH]}),
+    ("key_mask", {"key_mask": MASK}, {"key_mask": MASK.expand(1, 4, 2)}),
+    ("skip_softmax active", {"options": SKIPS, "timestep": 0.5}, {"options": SKIPS, "timestep": 0.5000001}),
+    ("sparse", SPARSE, {"options": {"sparse": VideoSparse(GRID[::-1], topk=1)}}),
+    ("gate", SPARSE, {**SPARSE, "gate": counting_inputs(2, "cpu")[0]}),
+]
+
+
+@pytest.mark.parametrize(("field", "usual", "odd"), FINER_DIFFERENCES, ids=[row[0] for row in FINER_DIFFERENCES])
+def test_a_difference_within_a_feature_is_named(device, field, usual, odd):
+    with counted_bytes() as moved, pytest.raises(RankMismatchError, match=rf"\n  {field}: .* on rank {SIZE - 1}"):
+        call(device, **odd if ODD_ONE else usual)
+    assert moved["calls"] == 0
+
+
+def test_caches_that_differ_are_named_and_nothing_is_appended(device):
+    cache = ShardedKVCache()
+    call(device, cache=cache)
+    cache.crop(LENGTH - ODD_ONE)
+    with pytest.raises(RankMismatchError, match=rf"cache: {LENGTH} tokens.*; {LENGTH - 1} tokens"):
+        call(device, cache=cache)
+    assert cache.seq_len == LENGTH - ODD_ONE
 
 
 @pytest.mark.parametrize("layout", [Layout.contiguous, None])

@@ -12,8 +12,10 @@ import torch.distributed as dist
 from sp_attn import Layout, SPAttention
 from sp_attn.backends.base import Kernel
 from sp_attn.comm.group import Transfer
+from sp_attn.runners import program
+from sp_attn.runners.lanes import TwoLanes
 from tests.distributed.harness import ON_GPU, RANK, forced_grain, needs_ranks
-from tests.distributed.wrapping import LENGTH, assert_causal_attention, draw, out_and_gradients
+from tests.distributed.wrapping import LENGTH, assert_attention, draw, out_and_gradients
 
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs CUDA")
 REPEATS = 200
@@ -26,6 +28,7 @@ class Pipeline(NamedTuple):
     heads: tuple
     heads_per_wave: int
     documents: list | None = None
+    causal: bool = True
 
 
 PIPELINES = [
@@ -33,6 +36,7 @@ PIPELINES = [
     pytest.param(Pipeline({"strategy": "gather"}, (4, 2), 2), id="gather_in_waves", marks=needs_ranks(2)),
     pytest.param(Pipeline({"strategy": "ring"}, (4, 2), 4, DOCUMENTS), id="ring_documents", marks=needs_ranks(4)),
 ]
+STAGGERED = pytest.param(Pipeline({"strategy": "ring"}, (4, 2), 2, causal=False), id="staggered", marks=needs_ranks(4))
 HYBRID = pytest.param(
     Pipeline({"strategy": "hybrid", "ulysses_degree": 2}, (4, 2), 1), id="hybrid", marks=needs_ranks(4)
 )
@@ -60,6 +64,7 @@ def around_each_step(action):
         return step
 
     steps = [(dist, "all_to_all_single"), (Transfer, "wait"), (TritonPacker, "pack"), (TritonPacker, "unpack")]
+    steps += [(TwoLanes, "catch_up")]
     steps += [(kind, name) for kind in subclasses(Kernel) for name in ("forward", "backward") if name in vars(kind)]
     with ExitStack() as patches:
         for owner, name in steps:
@@ -80,9 +85,10 @@ def disturbance(device, rng):
 
 
 @on_gpu
-@pytest.mark.parametrize("pipeline", PIPELINES)
-def test_delays_on_any_stream_change_nothing(device, pipeline):
-    attention = SPAttention(causal=True, deterministic=True, check=False, **pipeline.options)
+@pytest.mark.parametrize("pipeline", [*PIPELINES, STAGGERED])
+def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch):
+    monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
+    attention = SPAttention(causal=pipeline.causal, deterministic=True, check=False, **pipeline.options)
     layout, disturb = Layout.zigzag(LENGTH), disturbance(device, random.Random(RANK))
     wholes = [draw(pipeline.heads, seed) for seed in range(3)]  # so that a buffer left from the last call is wrong
     inputs = [[layout.shard(x).to(device) for x in whole] for whole in wholes]
@@ -106,8 +112,9 @@ def test_delays_on_any_stream_change_nothing(device, pipeline):
                 differs.append(torch.stack([(got != wanted).any() for got, wanted in pairs]).any())
         torch.cuda.synchronize()
     assert seen >= {"all_to_all_single", "wait", "pack", "forward", "backward"}
+    assert pipeline.causal or "catch_up" in seen
     assert torch.stack(differs).nonzero().flatten().tolist() == []
-    assert_causal_attention(expected[0][True], wholes[0], layout, pipeline.documents)
+    assert_attention(expected[0][True], wholes[0], layout, pipeline.documents, pipeline.causal)
 
 
 @pytest.mark.parametrize("pipeline", [*PIPELINES, HYBRID])
@@ -121,7 +128,7 @@ def test_deterministic_calls_repeat_bit_for_bit(device, pipeline):
         first, *others = (out_and_gradients(attention, *inputs, layout, cu_seqlens=documents) for _ in range(4))
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)
-    assert_causal_attention(first, whole, layout, documents)
+    assert_attention(first, whole, layout, documents)
 
 
 @contextmanager

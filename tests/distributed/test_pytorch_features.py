@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sp_attn import Layout, SPAttention, UnsupportedError, planning
 from tests.distributed.harness import DTYPE, ON_GPU, SIZE, assert_values, counting_inputs, forced_grain, needs_ranks
-from tests.distributed.wrapping import LENGTH, assert_causal_attention, draw, out_and_gradients
+from tests.distributed.wrapping import LENGTH, assert_attention, draw, out_and_gradients
 
 pytestmark = needs_ranks(2, 4)
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs CUDA")
@@ -31,7 +31,7 @@ def test_checkpointing(device, strategy, reentrant):
     out = checkpoint(attention, *(x.requires_grad_() for x in leaves), layout, use_reentrant=reentrant)
     out.backward(dout)
     assert len(calls) == 2
-    assert_causal_attention([out, *(x.grad for x in leaves)], whole, layout)
+    assert_attention([out, *(x.grad for x in leaves)], whole, layout)
 
 
 @each_strategy
@@ -44,7 +44,7 @@ def test_autocast_casts_the_inputs_and_nothing_inside(device, strategy):
         got = out_and_gradients(attention, q.float(), k.float(), v, dout, layout)
     plain = out_and_gradients(attention, q, k, v, dout, layout)
     assert [x.dtype for x in got] == [torch.bfloat16, torch.float32, torch.float32, torch.bfloat16]
-    assert_causal_attention(got, whole, layout)
+    assert_attention(got, whole, layout)
     for index in range(1 if ON_GPU else 4):  # a GPU's backward need not repeat exactly
         assert torch.equal(got[index].bfloat16(), plain[index])
 
@@ -106,7 +106,7 @@ def test_a_cuda_graph_replays_on_new_values_after_its_plan_left_the_cache(device
             replayed[seed] = [x.clone() for x in results]
         del litter
     for seed, got in replayed.items():
-        assert_causal_attention(got, draw(HEADS, seed), layout)
+        assert_attention(got, draw(HEADS, seed), layout)
 
 
 @on_gpu

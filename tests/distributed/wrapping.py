@@ -51,10 +51,10 @@ def out_and_gradients(attention, q, k, v, dout, *arguments, **named):
     return [out.detach(), *torch.autograd.grad(out, leaves, dout)]
 
 
-def assert_causal_attention(got, whole, layout, documents=None):
+def assert_attention(got, whole, layout, documents=None, causal=True):
     """`got` is this rank's out, dq, dk and dv, for the `whole` tensors of `draw`."""
     device, dtype = got[0].device, got[0].dtype
-    visible = oracle.visibility(layout.seq_len, layout.seq_len, causal=True, documents=documents)
+    visible = oracle.visibility(layout.seq_len, layout.seq_len, causal, documents=documents)
     exact = out_and_gradients(lambda *qkv: oracle.plain_attention(*qkv, visible)[0], *(x.double() for x in whole))
     fused = out_and_gradients(oracle.sdpa, *(x.to(device, dtype) for x in whole), visible.to(device))
     mine = layout.positions()
