@@ -1,0 +1,130 @@
+"""`ShardedKVCache` behind the cache interface of Transformers."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin, DynamicCache
+
+from sp_attn import ShardedKVCache
+from sp_attn.comm.group import GroupLike
+from sp_attn.errors import UnsupportedError
+
+
+class ShardedLayer(CacheLayerMixin):
+    """One layer of a `DynamicCache`. Its lengths are global, since generate() cuts its inputs by them."""
+
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, group: GroupLike) -> None:
+        super().__init__()
+        self.shards = ShardedKVCache(group)
+        self.rows = 0
+        # The attention mask so far, bool [batch, tokens] on the CPU. Later masks must start with it.
+        self.valid: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """On this rank."""
+        return self.shards.nbytes
+
+    def get_seq_length(self) -> int:
+        return self.shards.seq_len
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def update(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsupportedError("this cache is spread over ranks; only the parallelized model that made it can use it")
+
+    lazy_initialization = update
+
+    def reset(self) -> None:
+        self.shards.reset()
+        self.valid = None
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:  # it has meant both a length to keep and an error, by version
+            raise ValueError(f"crop takes minus the number of tokens to remove; got {tokens_to_remove}")
+        self.keep(max(self.get_seq_length() + int(tokens_to_remove), 0))
+
+    def keep(self, length: int) -> None:
+        if length == 0:
+            self.reset()
+        elif length < self.get_seq_length():
+            self.shards.crop(length)
+            self.valid = None if self.valid is None else self.valid[:, :length]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.get_seq_length():
+            self.shards.reorder(beam_idx)
+            self.rows = len(beam_idx)
+            self.valid = None if self.valid is None else self.valid[beam_idx.cpu()]
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.get_seq_length():
+            self.reorder_cache(torch.arange(self.rows)[torch.as_tensor(indices).cpu()])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder_cache(torch.arange(self.rows).repeat_interleave(repeats))
+
+
+class UnfilledLayer(ShardedLayer):
+    """Returned where the stock model returns a cache and we keep none. Given None, a next call would lose its past."""
+
+    def get_seq_length(self) -> NoReturn:
+        raise UnsupportedError(
+            "this cache was not filled, because its forward had gradients, labels or packed documents. For a cache "
+            "to continue from, run one document a row under torch.no_grad(), with use_cache=True."
+        )
+
+
+def unfilled(layers: int) -> DynamicCache:
+    cache = DynamicCache()
+    cache.layers = [UnfilledLayer(None) for _ in range(layers)]
+    return cache
+
+
+def length_of(cache: Any, layers: int) -> int:
+    """Refuses a cache that is neither ours nor an empty default one."""
+    if type(cache) is not DynamicCache or cache.offloading:
+        raise UnsupportedError(
+            f"a parallelized model spreads its cache over the ranks, which a static, quantized, offloaded or custom "
+            f"cache ({type(cache).__name__}) cannot be. Pass no cache_implementation, and no cache or an empty "
+            "DynamicCache()."
+        )
+    length = cache.get_seq_length()
+    if length and (len(cache.layers) != layers or not isinstance(cache.layers[0], ShardedLayer)):
+        raise UnsupportedError("this cache was filled by another model; run the prompt through the parallelized one")
+    return length
+
+
+def open_for(cache: DynamicCache | None, layers: int, group: GroupLike) -> DynamicCache:
+    """An empty cache is converted in place, since its owner expects to see it fill."""
+    cache = DynamicCache() if cache is None else cache
+    if not cache.get_seq_length():
+        cache.layers, cache.layer_class_to_replicate = [ShardedLayer(group) for _ in range(layers)], None
+    return cache
+
+
+def check_past(cache: DynamicCache, valid: Tensor) -> None:
+    """`valid` is the mask of the cached and the new tokens."""
+    remembered = cache.layers[0].valid
+    if len(remembered) != len(valid):
+        raise ValueError(f"the cache holds a batch of {len(remembered)}, but the input has {len(valid)} rows")
+    if not torch.equal(remembered, valid[:, : remembered.shape[1]]):
+        raise UnsupportedError(
+            "attention_mask differs on the cached tokens from the mask that they were cached with, which the cache "
+            "keeps. Pass the earlier mask, extended by the new tokens."
+        )
+
+
+def record(cache: DynamicCache, valid: Tensor) -> None:
+    cache.layers[0].valid = valid  # one copy serves all layers
+    for layer in cache.layers:
+        layer.rows = len(valid)

@@ -1,0 +1,50 @@
+"""Finding packed documents in whole `position_ids`, and dealing a batch's tokens to the ranks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from sp_attn import Layout
+from sp_attn.comm.group import GroupRef
+from sp_attn.layout import placement_in
+
+
+class Deal(NamedTuple):
+    layout: Layout  # of each row
+    is_sharded: bool
+    cu_seqlens: list[int] | None = None
+    joined_layout: Layout | None = None  # of the rows end to end, if their documents differ; cu_seqlens is then its
+
+
+def later_starts(positions: Tensor, valid: Tensor | None, jumps_count: bool) -> Tensor:
+    """Bool [batch, tokens]: where a document other than the row's first starts. Padding starts none."""
+    if valid is None:
+        steps = positions.diff(prepend=positions[:, :1] - 1)
+        return steps != 1 if jumps_count else steps < 1
+    columns = torch.arange(valid.shape[1], device=valid.device).where(valid, -1)
+    previous = torch.nn.functional.pad(columns.cummax(1).values[:, :-1], (1, 0), value=-1)  # the last real token
+    return valid & (previous >= 0) & (positions <= positions.gather(1, previous.clamp(min=0)))
+
+
+def joined_boundaries(starts: Tensor) -> list[int]:
+    """Of the rows end to end."""
+    starts = starts.clone()
+    starts[:, 0] = True
+    return [*starts.flatten().nonzero().flatten().tolist(), starts.numel()]
+
+
+def deal(starts: Tensor, group: GroupRef) -> Deal:
+    (batch, length), ranks = starts.shape, group.resolve()
+    # Models cannot run on no tokens, so a sequence shorter than the group runs whole on every rank.
+    is_sharded = length >= max(ranks.size, 2)
+    layout = (Layout.zigzag if is_sharded else Layout.replicated)(length, group.group)
+    if not starts.any():
+        return Deal(layout, is_sharded)
+    if (starts != starts[:1]).any():  # attention takes one set of boundaries for all rows
+        return Deal(layout, is_sharded, joined_boundaries(starts), Layout.concat(*[layout] * batch))
+    cu_seqlens = joined_boundaries(starts[:1])
+    balanced = Layout.balanced(cu_seqlens, group.group)
+    if is_sharded and all(placement_in(balanced, ranks, "layout").local_lengths):
+        layout = balanced
+    return Deal(layout, is_sharded, cu_seqlens)

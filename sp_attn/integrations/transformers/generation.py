@@ -1,0 +1,56 @@
+"""The stock generate(), run by every rank, with the ranks kept in step."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from sp_attn import Layout
+from sp_attn.comm.group import GroupRef
+from sp_attn.errors import UnsupportedError
+
+
+def generate_in_step(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    state = model._sp_attn_state
+    with state.check.step() as fields:
+        arguments = {**dict(zip(inspect.signature(stock).parameters, args, strict=False)), **kwargs}
+        fields.update({f"generate({name}=)": value for name, value in _settings(model, arguments).items()})
+    with ExitStack() as stack:
+        if state.group.resolve().size > 1:
+            for device in dict.fromkeys((torch.device("cpu"), model.device)):  # sampling happens where the ids are
+                stack.enter_context(_random_state_of_first_rank(device, model.device, state.group))
+        return stock(*args, **kwargs)
+
+
+def _settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Tensors are compared in each forward. Objects, such as a streamer, may differ among ranks."""
+    settings = {}
+    for config in (model.generation_config, arguments.get("generation_config")):
+        if config is not None:
+            settings.update({name: value for name, value in config.to_dict().items() if value is not None})
+    settings.update({name: value for name, value in arguments.items() if hasattr(model.generation_config, name)})
+    if settings.get("max_time") is not None:
+        raise UnsupportedError("max_time would stop each rank by its own clock; use max_new_tokens")
+    if settings.get("cache_implementation") == "paged":
+        raise UnsupportedError("a parallelized model cannot use a paged cache; drop cache_implementation")
+    return {name: value for name, value in settings.items() if value is not None and not name.startswith("_")}
+
+
+@contextmanager
+def _random_state_of_first_rank(device: torch.device, carrier: torch.device, group: GroupRef) -> Iterator[None]:
+    """All ranks draw what the first draws. A rank that had a random stream of its own returns to it."""
+    if device.type == "cpu":
+        generator = torch.default_generator
+    else:
+        generator = torch.get_device_module(device).default_generators[device.index]
+    own = generator.get_state()
+    everyone = Layout.contiguous(group.resolve().size, group.group).gather(own.to(carrier).unsqueeze(0), dim=0)
+    first = everyone[0].to("cpu", copy=True)
+    generator.set_state(first)
+    try:
+        yield
+    finally:
+        if not torch.equal(own, first):
+            generator.set_state(own)

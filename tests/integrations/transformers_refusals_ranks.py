@@ -1,0 +1,176 @@
+"""What cannot be exact raises on every rank. Runs on every rank of a torchrun launch."""
+
+import pytest
+import torch
+import transformers
+
+from sp_attn import RankMismatchError, UnsupportedError
+from sp_attn.integrations.transformers import last_layout, parallelize
+from tests.distributed.harness import RANK
+from tests.integrations.transformers_models import (
+    assert_close,
+    build,
+    cache_of,
+    device,  # noqa: F401
+    left_padded,
+    packed,
+    pair,
+    passed,
+    tokens,
+)
+
+IDS = tokens(2, 12)
+
+
+@pytest.mark.parametrize(
+    "option", [{"causal": False}, {"window_size": (3, 0)}, {"softmax_scale": 1.0}, {"softcap": 2.0}], ids=str
+)
+def test_options_that_the_model_defines(option):
+    with pytest.raises(UnsupportedError, match=f"{next(iter(option))} cannot be passed"):
+        parallelize(build(), **option)
+
+
+def test_a_bad_option_leaves_the_model_as_it_was():
+    model = build()
+    with pytest.raises(ValueError, match="unknown strategy"):
+        parallelize(model, strategy="spiral")
+    with pytest.raises(ValueError, match="no layout yet"):
+        last_layout(model)
+    assert model(IDS, labels=IDS).logits.shape[1] == 12
+    with pytest.raises(ValueError, match="already parallelized"):
+        parallelize(parallelize(model))
+
+
+def test_unknown_models():
+    class Custom(transformers.LlamaForCausalLM):
+        def forward(self, input_ids):
+            return super().forward(input_ids).logits.cumsum(1)
+
+    config = build().config
+    for model in (Custom(config), transformers.LlamaForSequenceClassification(config)):
+        with pytest.raises(UnsupportedError, match="not known to be exact"):
+            parallelize(model)
+    with pytest.raises(UnsupportedError, match=r"\(conv\).*recurrent"):
+        parallelize(build("Lfm2", layer_types=["conv", "full_attention"]))
+    with pytest.raises(TypeError, match="before wrapping"):
+        parallelize(torch.nn.Sequential(build()))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"attention_mask": torch.zeros(2, 1, 12, 12)}, "4-D mask"),
+        ({"attention_mask": {"full_attention": None}}, "2-D padding mask"),
+        ({"attention_mask": torch.ones(2, 6)}, r"cached \+ new tokens"),
+        ({"output_attentions": True}, "attention weights"),
+        ({"is_causal": False}, "bidirectional"),
+        ({"position_ids": packed((6,))}, "whole sequence"),
+        ({"labels": IDS[:, :6]}, "whole sequence"),
+        ({"labels": IDS, "logits_to_keep": 1}, "logits_to_keep"),
+        ({"labels": IDS.index_fill(1, torch.tensor(11), 64)}, "outside the vocabulary"),
+        ({"input_ids": IDS.index_fill(1, torch.tensor(11), 64)}, "outside the vocabulary"),
+        ({"cu_seq_lens_q": torch.tensor([0, 5, 12, 24])}, "other documents"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_inputs(inputs, message):
+    with pytest.raises(ValueError, match=message):
+        pair()[1](**{"input_ids": IDS, **inputs})
+
+
+def test_attention_dropout_only_while_training():
+    stock, model = pair(config={"attention_dropout": 0.1})
+    with pytest.raises(UnsupportedError, match="attention dropout"):
+        model(IDS)
+    assert_close(model.eval()(IDS).logits, stock.eval()(IDS).logits)
+
+
+def test_bidirectional_layers():
+    with pytest.raises(UnsupportedError, match="bidirectional"):
+        pair("Gemma2", config={"use_bidirectional_attention": True})[1](IDS)
+
+
+def test_changes_after_parallelize():
+    _, model = pair()
+    with pytest.raises(RuntimeError, match="did not come through a parallelized model"):
+        type(model)(model.config)(IDS)
+    model.loss_function = lambda logits, **_: logits.max()
+    with pytest.raises(UnsupportedError, match="loss_function of its own"):
+        model(IDS, labels=IDS)
+    model.set_attn_implementation("sdpa")
+    with pytest.raises(UnsupportedError, match="changed to 'sdpa'"):
+        model(IDS)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"cache_implementation": "static"}, "StaticCache"),
+        ({"cache_implementation": "paged"}, "paged"),
+        ({"max_time": 9.0}, "own clock"),
+        ({"position_ids": packed((5, 7))}, "one document a row"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_generation_settings(settings, message):
+    with pytest.raises(UnsupportedError, match=message):
+        pair()[1].generate(IDS, max_new_tokens=2, **settings)
+
+
+def test_caches():
+    stock, model = pair()
+    with torch.no_grad():
+        theirs, ours, padded = cache_of(stock(IDS)), cache_of(model(IDS)), cache_of(model(**left_padded(12, 3)))
+    with pytest.raises(UnsupportedError, match="no backward"):
+        model(IDS, **passed(model, ours))
+    unfilled = cache_of(model(IDS))
+    for user, cache, message in (
+        (model, theirs, "filled by another model"),
+        (stock, ours, "spread over ranks"),
+        (model, unfilled, "was not filled"),
+        (model, padded, "differs on the cached tokens"),
+    ):
+        with torch.no_grad(), pytest.raises(UnsupportedError, match=message):
+            user(IDS, **passed(model, cache))
+
+
+@torch.no_grad()
+def test_a_refused_forward_appends_nothing():
+    stock, model = pair()
+    cache, last = cache_of(model(IDS[:, :7])), model.model.layers[-1].self_attn
+    last.attention_dropout = 0.1
+    with pytest.raises(UnsupportedError, match="dropout"):
+        model(IDS[:, 7:], **passed(model, cache))
+    last.attention_dropout = 0.0
+    assert_close(model(IDS[:, 7:], **passed(model, cache)).logits, stock(IDS).logits[:, 7:])
+
+
+@pytest.mark.parametrize(
+    ("name", "odd"),
+    [
+        ("input_ids", IDS.flip(1)),
+        ("labels", IDS.flip(1)),
+        ("attention_mask", left_padded(12, 3)["attention_mask"]),
+        ("position_ids", packed((12,)) + 1),
+        ("num_items_in_batch", 5),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_ranks_that_disagree_raise_and_recover(name, odd):
+    stock, model = pair()
+    inputs = {"input_ids": IDS, "labels": IDS}
+    with pytest.raises(RankMismatchError, match=name):
+        model(**{**inputs, **({name: odd} if RANK == 1 else {})})
+    assert_close(model(**inputs).loss, stock(**inputs).loss)
+
+
+def test_other_disagreements():
+    with pytest.raises(RankMismatchError, match="weights"):
+        parallelize(build(seed=RANK))(IDS)
+    _, model = pair()
+    with pytest.raises(RankMismatchError, match="max_new_tokens"):
+        model.generate(IDS, max_new_tokens=2 + RANK)
+    with pytest.raises(RankMismatchError, match="gradients"), torch.set_grad_enabled(RANK == 0):
+        model(IDS)
+    with pytest.raises(UnsupportedError if RANK == 1 else RankMismatchError, match="attention weights"):
+        model(IDS, output_attentions=RANK == 1)
