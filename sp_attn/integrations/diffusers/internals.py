@@ -1,0 +1,119 @@
+"""Every use of a private name of diffusers (0.43), and of PyTorch's wrappers around a module."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from sp_attn.integrations.diffusers.families import Cut, Join
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+# These move weights, or decide by the step number. Others decide by a rank's own tokens, or replace attention.
+_HARMLESS_HOOKS = ("group_offloading", "layerwise_casting", "pyramid_attention_broadcast", "taylorseer_cache")
+
+
+def unwrapped(module: Any) -> Any:
+    for name in _WRAPPED:
+        if name in getattr(module, "_modules", ()):
+            return unwrapped(getattr(module, name))
+    return module
+
+
+def plain_name(name: str) -> str:
+    """A module's name as a checkpoint has it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
+
+
+def plan_owner(model: nn.Module) -> type | None:
+    """The class whose plan the model follows; None if the plan was set on the model itself."""
+    return None if "_cp_plan" in vars(model) else next((c for c in type(model).__mro__ if "_cp_plan" in vars(c)), None)
+
+
+def read_plan(model: nn.Module) -> tuple[list[Cut], list[Join]]:
+    cuts, joins = [], []
+    for path, entry in (getattr(model, "_cp_plan", None) or {}).items():
+        if not isinstance(entry, dict):
+            outputs = entry if isinstance(entry, list | tuple) else [entry]
+            joins += [Join(path, index, output.gather_dim) for index, output in enumerate(outputs) if output]
+            continue
+        for name, inputs in entry.items():
+            elements: Any = enumerate(inputs) if isinstance(inputs, list | tuple) else [(None, inputs)]
+            cuts += [Cut(path, name, item.split_dim, item.expected_dims, element) for element, item in elements]
+    return cuts, joins
+
+
+def checkpoint_of(model: Any) -> str | None:
+    """The folder or model id that it was loaded from, without any subfolder."""
+    source = model.config.get("_name_or_path")
+    return str(source) if source else None
+
+
+def has_own_parallelism(model: nn.Module) -> bool:
+    return getattr(model, "_parallel_config", None) is not None
+
+
+def interfering_hooks(module: nn.Module) -> Iterator[str]:
+    """Names of diffusers' hooks on this module that need the whole sequence."""
+    registry = vars(module).get("_diffusers_hook")
+    for hook in registry.hooks.values() if registry else ():
+        package, _, source = type(hook).__module__.rpartition(".")
+        if package == "diffusers.hooks" and source not in _HARMLESS_HOOKS:
+            yield type(hook).__name__
+
+
+def can_route(processor: Any) -> bool:
+    return hasattr(processor, "_attention_backend") and hasattr(processor, "_parallel_config")
+
+
+def route(processor: Any, attend: Callable[..., Any]) -> None:
+    """Make the processor's `dispatch_attention_fn` call `attend`, wherever it passes its parallel config."""
+    processor._attention_backend, processor._parallel_config = _backend_name(), attend
+
+
+def is_routed(processor: Any, attend: Callable[..., Any]) -> bool:
+    name = getattr(processor, "_attention_backend", None)
+    return name is _backend_name() and getattr(processor, "_parallel_config", None) is attend
+
+
+def attend_locally(*arguments: Any) -> Any:
+    from diffusers.models.attention_dispatch import dispatch_attention_fn
+
+    return dispatch_attention_fn(*arguments)
+
+
+def _dispatch(
+    query: Any,
+    key: Any,
+    value: Any,
+    attn_mask: Any = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    _parallel_config: Any = None,
+) -> Any:
+    """diffusers passes only the arguments that are named here."""
+    if return_lse:
+        raise ValueError("a parallelized model's attention does not return the LSE; use a processor that needs none")
+    attend = attend_locally if _parallel_config is None else _parallel_config
+    return attend(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+@cache
+def _backend_name() -> Any:
+    """Backends are named by a closed enum, so ours is an instance that is not among its members."""
+    from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
+
+    name: Any = str.__new__(AttentionBackendName, "sp_attn")
+    vars(name).update(_name_="SP_ATTN", _value_="sp_attn", __deepcopy__=lambda memo: name)
+    _AttentionBackendRegistry.register(name)(_dispatch)
+    return name
+
+
+def positional_names(module: nn.Module) -> tuple[str, ...]:
+    """Read from the class, since diffusers' hooks and accelerate's replace the instance's `forward`."""
+    parameters = list(inspect.signature(type(unwrapped(module)).forward).parameters.values())[1:]
+    return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))

@@ -1,0 +1,90 @@
+"""One attention module's calls, sent through `SPAttention`."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from sp_attn import UnsupportedError
+from sp_attn.integrations.diffusers import internals, masks
+from sp_attn.integrations.diffusers.families import LATENTS, TEXT, Family
+from sp_attn.integrations.diffusers.step import CurrentStep
+
+
+class Layer:
+    def __init__(self, name: str, module: Any, family: Family, current: CurrentStep) -> None:
+        processor = module.processor
+        if not internals.can_route(processor):
+            raise UnsupportedError(
+                f"{name} has the processor {type(processor).__name__}, which does not use diffusers' "
+                "dispatch_attention_fn, so it would attend to one rank's tokens only. Use the default processor."
+            )
+        self.name, self.module = name, module
+        self.skips = False
+        self.was_called = False
+        self._current = current
+        self._knows_order, self._mask_is_whole = family.order is not None, family.mask_holder is not None
+        self._has_ip_adapter = any(kind.__name__ == "FluxIPAdapterAttnProcessor" for kind in type(processor).__mro__)
+        self._gate_hook: RemovableHandle | None = None
+        self._gate_owner: Any = None
+        self._gate: Tensor | None = None
+
+    def attach(self) -> None:
+        processor = copy.copy(self.module.processor)  # one object may serve other layers, or other models
+        internals.route(processor, self)
+        self.module.set_processor(processor)
+
+    def attach_gate(self, owner: nn.Module | None) -> None:
+        """For video sparse attention. `owner` holds the gate's projection; without one the gate is 0."""
+        self._gate_owner = owner
+        self._gate_hook = self.module.register_forward_pre_hook(self._project_gate, with_kwargs=True)
+
+    def detach(self) -> None:
+        if self._gate_hook is not None:
+            self._gate_hook.remove()
+
+    def _project_gate(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        if self._gate_owner is not None:
+            self._gate = self._gate_owner.to_gate_compress(args[0] if args else kwargs["hidden_states"])
+
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        enable_gqa: bool,
+    ) -> Tensor:
+        step = self._current.get()
+        layout = step.streams.sequence
+        if self._has_ip_adapter and self._knows_order:
+            lengths = step.streams.local_lengths
+            if not lengths[TEXT]:
+                raise UnsupportedError("an IP-Adapter needs one text token or more in a parallelized model")
+            if q.shape[1] == lengths[LATENTS]:  # the adapter's own call, whose keys every rank has
+                return internals.attend_locally(q, k, v, mask, dropout, causal, scale, enable_gqa)
+        if dropout or causal:
+            raise UnsupportedError(
+                f"{self.name} asks for attention dropout or a causal mask, which a parallelized diffusion model does "
+                "not support; turn it off, or call SPAttention from the model's own code"
+            )
+        self.was_called = True
+
+        arguments: dict[str, Any] = {}
+        if mask is not None:
+            mask = masks.key_mask(mask, len(q))
+            arguments["key_mask"] = layout.shard(mask, -1) if layout and self._mask_is_whole else mask
+        if self._gate_hook is not None:
+            gate, self._gate = self._gate, None
+            arguments["gate"] = torch.zeros_like(q) if gate is None else gate.view(q.shape).to(q.dtype)
+        if self.skips and step.skipping is not None:
+            if scale is not None:
+                raise UnsupportedError(f"{self.name} sets a softmax scale of its own; run it without skip_softmax")
+            return step.skipping(q, k, v, layout, timestep=step.timestep, **arguments)
+        attention = step.dense if scale is None else step.build_dense(softmax_scale=scale)
+        return attention(q, k, v, layout, **arguments)

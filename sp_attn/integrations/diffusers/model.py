@@ -1,0 +1,157 @@
+"""One parallelized transformer: its hooks and layers, and what happens around each forward."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from sp_attn import SPAttention, UnsupportedError
+from sp_attn.comm.group import GroupLike, GroupRef
+from sp_attn.integrations.diffusers import internals, masks, video_sparse
+from sp_attn.integrations.diffusers.agreed import agreed_fields
+from sp_attn.integrations.diffusers.default_backend import is_mask_free, mask_free_backend
+from sp_attn.integrations.diffusers.layer import Layer
+from sp_attn.integrations.diffusers.skipping import Clock, ExpertSkipping
+from sp_attn.integrations.diffusers.splitting import boundaries
+from sp_attn.integrations.diffusers.step import CurrentStep, Step
+from sp_attn.integrations.diffusers.streams import Streams
+from sp_attn.integrations.diffusers.support import check_options, family_of, refuse_interference
+from sp_attn.integrations.step_check import StepCheck
+
+_ATTRIBUTE = "_sp_attn"
+_REMEDY = "Call parallelize again after such a change."
+
+
+class ParallelModel:
+    def __init__(
+        self, model: Any, pipeline: Any, group: GroupLike, options: Mapping[str, Any], skipping: ExpertSkipping
+    ) -> None:
+        """Whatever can be refused is refused here, before the model is changed."""
+        self._model, self._group = model, GroupRef(group)
+        self._family = family = family_of(model)
+        self._skip, self._sparse = skipping.controls, options.get("sparse")
+        check_options(model, family, group, {**options, "skip_softmax": self._skip})
+        refuse_interference(model)
+        self._options = {**options, "skip_softmax": None, "sparse": None, "check": False}
+        self._check = StepCheck(group, options)
+        self._is_mask_free = pipeline is not None and is_mask_free(type(pipeline).__name__)
+        unit = family.timestep_unit
+        self._clock = Clock(pipeline, unit) if self._skip and self._skip.is_gated and unit else None
+
+        self._current = CurrentStep()
+        self._outer_step: Step | None = None
+        self._positional = internals.positional_names(model)
+        self._boundaries = boundaries(model, family, self._current)
+        self._layers = [Layer(name, module, family, self._current) for name, module in self._split_attention().items()]
+        if not self._layers:
+            raise UnsupportedError(f"{type(model).__name__} has no attention module with a processor to parallelize")
+        for layer in self._layers:
+            layer.skips = skipping.skips(layer.name)
+        names = [layer.name for layer in self._layers]
+        self._projections = {} if self._sparse is None else video_sparse.missing_projections(model, names)
+        self._handles: list[RemovableHandle] = []
+
+    def install(self) -> None:
+        model = self._model
+        if earlier := vars(model).get(_ATTRIBUTE):
+            earlier.uninstall()
+        setattr(model, _ATTRIBUTE, self)
+        while self._projections:
+            owner, projection = self._projections.popitem()
+            internals.unwrapped(model.get_submodule(owner)).add_module(video_sparse.PROJECTION, projection)
+        for layer in self._layers:
+            layer.attach()
+            if self._sparse is not None:
+                layer.attach_gate(video_sparse.gate_owner(model, layer.name))
+        self._handles.append(model.register_forward_pre_hook(self._begin, with_kwargs=True))
+        for boundary in self._boundaries:
+            boundary.attach(model)
+        self._handles.append(model.register_forward_hook(self._check_layers_ran))
+        self._handles.append(model.register_forward_hook(self._end, always_call=True))
+
+    def uninstall(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        for boundary in self._boundaries:
+            boundary.detach()
+        for layer in self._layers:
+            layer.detach()
+
+    def _split_attention(self) -> dict[str, nn.Module]:
+        modules = self._model.named_modules()
+        found = {
+            internals.plain_name(name): module for name, module in modules if hasattr(type(module), "set_processor")
+        }
+        return {name: module for name, module in found.items() if fnmatchcase(name, self._family.layers)}
+
+    @torch.compiler.disable
+    def _begin(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        self._outer_step = self._current.step  # a backward's, if this forward is being recomputed
+        arguments = {**dict(zip(self._positional, args, strict=False)), **kwargs}
+        with self._check.step() as fields:
+            self._check_unchanged()
+            self._prepare(arguments)
+            self._current.step = self._new_step(arguments, fields)
+        for boundary in self._boundaries:
+            boundary.attach(model)
+        given = tuple(arguments[name] for name in self._positional[: len(args)])
+        return (*given, *args[len(given) :]), {name: arguments[name] for name in kwargs}
+
+    def _check_unchanged(self) -> None:
+        refuse_interference(self._model)
+        if self._split_attention() != {layer.name: layer.module for layer in self._layers}:
+            raise RuntimeError(f"attention modules were added, removed or replaced after parallelize. {_REMEDY}")
+        for layer in self._layers:
+            if not internals.is_routed(layer.module.processor, layer):
+                raise RuntimeError(
+                    f"the attention processor or backend of {layer.name} was replaced after parallelize, so it would "
+                    f"attend to this rank's tokens only. {_REMEDY}"
+                )
+
+    def _prepare(self, arguments: dict[str, Any]) -> None:
+        for name in self._family.refused_arguments:
+            if arguments.get(name) is not None:
+                raise UnsupportedError(
+                    f"{name} is not supported in a parallelized {type(self._model).__name__}, since it picks tokens by "
+                    "their place on one rank; leave it None"
+                )
+        holder = self._family.mask_holder
+        if holder and (mask := (arguments.get(holder) or {}).get("attention_mask")) is not None:
+            tokens = sum(arguments[name].shape[1] for name in ("encoder_hidden_states", "hidden_states"))
+            if mask.shape[-1] != tokens:
+                raise ValueError(f"attention_mask must cover text and image, {tokens} keys; got {list(mask.shape)}")
+            arguments[holder] = {**arguments[holder], "attention_mask": masks.as_bool(mask)}
+
+    def _new_step(self, arguments: dict[str, Any], fields: dict[str, Any]) -> Step:
+        model, group, options = self._model, self._group.group, dict(self._options)
+        device = next((x.device for x in arguments.values() if isinstance(x, Tensor)), torch.device("cpu"))
+        if self._sparse is not None:
+            options["sparse"] = video_sparse.on_grid(self._sparse, arguments["hidden_states"], model.config.patch_size)
+        elif self._is_mask_free and self._family.order and options.get("backend", "auto") == "auto":
+            options["backend"] = mask_free_backend(device, model.dtype, model.config.attention_head_dim, group)
+        build = partial(SPAttention, group, **options)
+        timestep = self._clock and self._clock.time(arguments.get("timestep"))
+        fields.update(agreed_fields(model, arguments, device))
+        fields["backend of this forward"] = options.get("backend", "auto")
+        fields["layers that skip"] = self._skip, [layer.name for layer in self._layers if layer.skips]
+        fields["time of the skip-softmax gate"] = None if timestep is None else float(timestep)
+        skipping = self._skip and build(skip_softmax=self._skip)
+        return Step(Streams(self._family, self._group), build, build(), skipping, timestep)
+
+    @torch.compiler.disable
+    def _check_layers_ran(self, model: nn.Module, args: tuple, output: Any) -> None:
+        for layer in self._layers:
+            if not layer.was_called and not getattr(layer.module, "is_cross_attention", False):
+                raise UnsupportedError(
+                    f"{type(layer.module.processor).__name__} in {layer.name} did not call dispatch_attention_fn with "
+                    "its backend and parallel config, so it attended to this rank's tokens only. Use the model's "
+                    "default processor, or one that passes both."
+                )
+
+    @torch.compiler.disable
+    def _end(self, model: nn.Module, args: tuple, output: Any) -> None:
+        self._current.step, self._outer_step = self._outer_step, None

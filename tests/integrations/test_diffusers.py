@@ -1,0 +1,264 @@
+"""Launches the tests that need several ranks, and holds those that need one process."""
+
+import copy
+import os
+from unittest import mock
+
+import diffusers
+import pytest
+import torch
+from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.models.transformers.transformer_wan import WanAttnProcessor
+from PIL import Image
+
+from sp_attn import SkipSoftmax, SPAttention, UnsupportedError, VideoSparse
+from sp_attn.integrations.diffusers import default_backend, parallelize
+from sp_attn.integrations.diffusers.families import FAMILIES
+from tests.integrations import diffusers_models as tiny
+from tests.integrations.diffusers_models import build, denoise, inputs
+from tests.launching import torchrun
+
+ON_THE_CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+KERNEL_TESTS = "tests/integrations/diffusers_kernels_ranks.py"
+
+
+def pytest_on(ranks, *files, env=None):
+    result = torchrun(ranks, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, timeout=900, env=env)
+    assert result.returncode == 0, result.stdout[-8000:]
+    assert result.stdout.count(" passed") == ranks
+
+
+def test_on_four_cpu_ranks():
+    pytest_on(4, "tests/integrations/diffusers_ranks.py", KERNEL_TESTS, env=ON_THE_CPU)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_fused_kernels(ranks):
+    pytest_on(ranks, KERNEL_TESTS)
+
+
+def test_the_example_paints_a_video(tmp_path):
+    output = tmp_path / "noise.gif"
+    result = torchrun(2, "examples/diffusion.py", "--frames=5", "--output", output, timeout=300, env=ON_THE_CPU)
+    assert result.returncode == 0, result.stdout[-8000:]
+    with Image.open(output) as video:
+        assert (video.n_frames, video.size) == (5, (80, 48))
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def attention_calls():
+    """The options and the timestep of each call of an `SPAttention`."""
+    calls, forward = [], SPAttention.forward
+
+    def recording(module, *args, **kwargs):
+        calls.append((module._settings.options, kwargs.get("timestep")))
+        return forward(module, *args, **kwargs)
+
+    with mock.patch.object(SPAttention, "forward", recording):
+        yield calls
+
+
+def calibrated(model, a, b):
+    model.register_to_config(sparse_attention_config={"threshold_scale_factor": {"prefill": {"a": a, "b": b}}})
+    return model
+
+
+def test_every_family_is_a_model_of_diffusers_with_a_plan():
+    assert all(getattr(diffusers, name)._cp_plan for name in FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "reason"),
+    [
+        ("WanVACETransformer3DModel", {"num_layers": 1, "vace_layers": [0]}, "no context-parallel plan"),
+        ("SD3Transformer2DModel", {"num_layers": 1}, "no context-parallel plan"),
+        ("LTX2VideoTransformer3DModel", {"num_layers": 1}, "audio"),
+        ("HeliosTransformer3DModel", {"num_layers": 1, "is_amplify_history": True}, "is_amplify_history"),
+    ],
+)
+def test_other_models_are_refused_by_name(name, config, reason):
+    with torch.device("meta"):
+        model = getattr(diffusers, name)(**config)
+    with pytest.raises(UnsupportedError, match=f"{name} cannot be parallelized.*{reason}"):
+        parallelize(model)
+
+
+def test_what_has_no_transformer_is_refused():
+    with pytest.raises(TypeError, match="pipeline or its transformer; got str"):
+        parallelize("Wan-AI/Wan2.1-T2V-1.3B-Diffusers")
+    with pytest.raises(UnsupportedError, match="DDPMPipeline has no transformer"):
+        parallelize(diffusers.DDPMPipeline(unet=None, scheduler=diffusers.DDPMScheduler()))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "error", "message"),
+    [
+        ("wan", {"stratgy": "ring"}, TypeError, "stratgy"),
+        ("wan", {"causal": True}, UnsupportedError, "causal is set by the model"),
+        ("wan", {"softmax_scale": 0.5}, UnsupportedError, "softmax_scale is set by the model"),
+        ("wan", {"skip_softmax": 0.5}, TypeError, "must be a SkipSoftmax"),
+        ("wan", {"skip_softmax": SkipSoftmax(target_sparsity=0.5)}, ValueError, "no skip-softmax calibration"),
+        (
+            "wan",
+            {"skip_softmax": SkipSoftmax(target_sparsity=0.5), "strategy": "ring"},
+            NotImplementedError,
+            "ring sequence parallelism",
+        ),
+        ("own_plan", {"skip_softmax": SkipSoftmax(0.1)}, UnsupportedError, "order of OwnPlan's tokens"),
+        ("minimax", {"skip_softmax": SkipSoftmax(0.1, None, 0.5)}, UnsupportedError, "drop disabled_until_timestep"),
+        ("flux", {"sparse": VideoSparse(grid=None, topk=1)}, UnsupportedError, "sparse needs a WanTransformer3DModel"),
+    ],
+)
+def test_options_are_refused_at_once(kind, options, error, message):
+    with pytest.raises(error, match=message):
+        parallelize(build(kind), **options)
+
+
+def test_a_refused_pipeline_is_left_as_it_was(attention_calls):
+    pipe = tiny.pipeline("wan", build("wan"), build("wan"))
+    pipe.transformer_2.set_attn_processor(AttnProcessor2_0())
+    with pytest.raises(UnsupportedError, match=r"blocks\.0\.attn1 has the processor AttnProcessor2_0"):
+        parallelize(pipe)
+    pipe.transformer(**inputs("wan"))
+    assert attention_calls == []
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model.reset_attention_backend(), "backend of blocks.0.attn1 was replaced"),
+        (lambda model: model.blocks.append(build("wan").blocks[0]), "modules were added, removed or replaced"),
+        (lambda model: model.enable_cache(diffusers.FirstBlockCacheConfig()), "FBCHeadBlockHook cannot be used"),
+    ],
+)
+def test_changes_after_the_call_are_caught(change, message):
+    model = parallelize(build("wan"))
+    change(model)
+    with pytest.raises(RuntimeError, match=message):
+        model(**inputs("wan"))
+
+
+def test_a_processor_that_attends_on_its_own_is_caught():
+    class Local(WanAttnProcessor):
+        def __call__(self, *arguments):
+            return WanAttnProcessor()(*arguments)
+
+    model = build("wan")
+    model.set_attn_processor(Local())
+    with pytest.raises(UnsupportedError, match=r"Local in blocks\.0\.attn1 did not call dispatch_attention_fn"):
+        parallelize(model)(**inputs("wan"))
+
+
+def test_calling_forward_directly_is_caught():
+    model = parallelize(build("wan"))
+    model(**inputs("wan"))
+    with pytest.raises(RuntimeError, match=r"not model\.forward"):
+        model.forward(**inputs("wan"))
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (torch.ones(2, 1, 22, 22, dtype=torch.bool).tril(), "differs between queries"),
+        (torch.full((2, 22), -0.5), "a bias on the scores"),
+        (torch.ones(2, 7, dtype=torch.bool), "must cover text and image, 22 keys"),
+    ],
+)
+def test_masks_that_are_not_of_keys_are_refused(mask, message):
+    with pytest.raises(ValueError, match=message):
+        parallelize(build("flux"))(**inputs("flux"), joint_attention_kwargs={"attention_mask": mask})
+
+
+def test_the_reference_cache_of_flux2_is_refused():
+    with pytest.raises(UnsupportedError, match="kv_cache_mode"):
+        parallelize(build("flux2"))(**inputs("flux2"), kv_cache_mode="extract", num_ref_tokens=2)
+
+
+def test_skip_softmax_refuses_a_text_mask():
+    with pytest.raises(UnsupportedError, match="does not support attn_mask"):
+        denoise(parallelize(tiny.pipeline("qwen"), skip_softmax=SkipSoftmax(threshold=0.1)))
+
+
+def test_an_older_checkpoints_curve_and_the_time_reach_the_layer(attention_calls):
+    skip = SkipSoftmax(target_sparsity=0.65, disabled_until_timestep=0.86)
+    model = parallelize(calibrated(build("wan"), 7.93, 8.61), skip_softmax=skip)
+    model(**inputs("wan") | {"timestep": torch.tensor([250, 100])})
+    assert len(attention_calls) == 2
+    for options, time in attention_calls:
+        assert time == 0.25
+        assert options.skip_softmax.factor(15, time) == pytest.approx(7.93 * torch.e ** (8.61 * 0.65))
+
+
+def test_an_expert_without_a_curve_stays_dense(attention_calls):
+    pipe = tiny.pipeline("wan", calibrated(build("wan"), 2.0, 1.0), build("wan"))
+    with pytest.warns(UserWarning, match="transformer_2 has no skip-softmax calibration"):
+        parallelize(pipe, skip_softmax=SkipSoftmax(target_sparsity=0.5))
+    denoise(pipe, steps=2, guidance_scale=1.0)
+    assert [options.skip_softmax is not None for options, _ in attention_calls] == [True, True, False, False]
+
+
+def test_mask_free_pipelines():
+    names = ("WanPipeline", "WanVACEPipeline", "FluxPipeline", None)
+    assert [default_backend.is_mask_free(name) for name in names] == [True, True, False, False]
+
+
+def test_only_a_mask_free_pipeline_on_blackwell_defaults_to_trtllm(attention_calls):
+    def backend_of(target, **options):
+        model = getattr(parallelize(target, **options), "transformer", target)
+        with mock.patch("sp_attn.attention.begin", side_effect=StopIteration), pytest.raises(StopIteration):
+            model(**inputs("wan"))
+        return attention_calls[-1][0].backend
+
+    wide = build("wan", attention_head_dim=128, num_attention_heads=1)
+    pipe = tiny.pipeline("wan", copy.deepcopy(wide))
+    with mock.patch.object(default_backend, "_trtllm_runs", return_value=True):
+        assert backend_of(pipe) == "auto"
+    with mock.patch.object(default_backend, "_is_blackwell", return_value=True):
+        assert backend_of(pipe) == "auto"  # the kernel cannot run here
+        with mock.patch.object(default_backend, "_trtllm_runs", return_value=True):
+            assert backend_of(pipe) == "trtllm"
+            assert backend_of(pipe, backend="torch") == "torch"
+            assert backend_of(tiny.pipeline("wan")) == "auto"
+            assert backend_of(wide) == "auto"
+
+
+def test_a_grid_that_is_not_the_latents_is_refused():
+    model = parallelize(build("wan"), sparse=VideoSparse(grid=(1, 5, 3), topk=1))
+    with pytest.raises(ValueError, match=r"these latents make a grid of \(1, 3, 5\)"):
+        model(**inputs("wan"))
+
+
+def test_without_gates_keeping_every_tile_is_dense_attention():
+    arguments, model = inputs("wan", (5, 3, 6)), build("wan")
+    expected = model(**arguments).sample
+    parallelize(model, sparse=VideoSparse(grid=None, tile=(4, 4, 4), sparsity=0.0))
+    torch.testing.assert_close(model(**arguments).sample, expected, rtol=0, atol=1e-5)
+
+
+def test_gates_are_found_in_the_hub_cache(tmp_path):
+    trained, repository = tiny.with_gates(build("wan")), tmp_path / "models--maker--wan"
+    trained.save_pretrained(repository / "snapshots" / ("0" * 40) / "transformer")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("0" * 40)
+    model, sparse = build("wan"), VideoSparse(grid=None, topk=1)
+    model.register_to_config(_name_or_path="maker/wan")
+    with mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty")):  # noqa: SIM117
+        with pytest.raises(ValueError, match="found no safetensors weights at 'maker/wan'"):
+            parallelize(model, sparse=sparse)
+    with mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path)):
+        parallelize(model, sparse=sparse)
+    torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+def test_gates_in_some_layers_only_are_refused():
+    model = tiny.with_gates(build("wan"))
+    del model.blocks[1].to_gate_compress
+    with pytest.raises(ValueError, match=r"but not blocks\.1\.attn1"):
+        parallelize(model, sparse=VideoSparse(grid=None, topk=1))
