@@ -155,6 +155,15 @@ def test_the_ulysses_layer_with_keys_of_another_length(size):
     assert_close(got, [cut(x) for x in in_float64(whole, causal=True)])
 
 
+def test_one_ranks_mistake_in_the_set_up_is_raised_on_all():
+    """The others would wait for it in `new_group`."""
+    odd_one = RANK == SIZE - 1
+    with pytest.raises(ValueError if odd_one else RankMismatchError, match="default process group's"):
+        ours.set_seq_parallel_pg(2, 1, 0 if odd_one else RANK, SIZE)
+    with pytest.raises(RankMismatchError, match="sp_ulysses_degree: 2 on ranks 0, 1, 2; 4 on rank 3"):
+        ours.set_seq_parallel_pg(4 if odd_one else 2, 1, RANK, SIZE)
+
+
 @pytest.mark.parametrize(
     ("tokens", "options", "error", "message"),
     [

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from sp_attn.checks import integer
 from sp_attn.comm.group import Group, GroupRef
+from sp_attn.integrations.step_check import StepCheck
 from sp_attn.layout import Layout
 from sp_attn.options import flag
 from sp_attn.ranges import Ranges
@@ -73,15 +74,18 @@ def set_seq_parallel_pg(
 ) -> None:
     """Give each run of U x R consecutive ranks a sequence of its own, in layers built from now on. Collective."""
     global _grid
-    ulysses, ring = integer("sp_ulysses_degree", sp_ulysses_degree, 1), integer("sp_ring_degree", sp_ring_degree, 1)
-    low, size, world = flag("use_ulysses_low", use_ulysses_low), ulysses * ring, GroupRef(None).resolve()
-    if (rank, world_size) != (world.rank, world.size):
-        raise ValueError(
-            f"rank and world_size must be the default process group's, {world.rank} and {world.size}; got {rank} and "
-            f"{world_size}. For another group, use sp_attn.SPAttention(group)."
-        )
-    if world.size % size:
-        raise ValueError(f"sp_ulysses_degree x sp_ring_degree = {ulysses} x {ring} must divide world_size={world.size}")
+    world = GroupRef(None).resolve()
+    with StepCheck(None, {}).step() as agreed:  # or some ranks would wait in `new_group` for the others
+        ulysses = agreed["sp_ulysses_degree"] = integer("sp_ulysses_degree", sp_ulysses_degree, 1)
+        ring = agreed["sp_ring_degree"] = integer("sp_ring_degree", sp_ring_degree, 1)
+        low = agreed["use_ulysses_low"] = flag("use_ulysses_low", use_ulysses_low)
+        if (rank, world_size) != (world.rank, world.size):
+            raise ValueError(
+                f"rank and world_size must be the default process group's, {world.rank} and {world.size}; got {rank} "
+                f"and {world_size}. For another group, use sp_attn.SPAttention(group)."
+            )
+        if world.size % (size := ulysses * ring):
+            raise ValueError(f"the product of the degrees, {ulysses} x {ring}, must divide world_size={world.size}")
     # A hybrid runs Ulysses among ranks that are consecutive in its group.
     seats = [r * ulysses + u if low else u * ring + r for r in range(ring) for u in range(ulysses)]
     group = GroupRef(_own_group(world, seats))
