@@ -3,6 +3,7 @@
 import copy
 from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import diffusers
 import pytest
@@ -102,9 +103,22 @@ def test_fewer_tokens_than_ranks(kind, grid, text):
     compare(build(kind), inputs(kind, grid, text) | {"return_dict": False})
 
 
+def test_latents_that_stay_whole_are_the_same_bits_on_every_rank():
+    """If they were not, the second step's check would refuse them."""
+    run = {"grid": (1, 1, 3), "steps": 2}
+    split = parallelize(tiny.pipeline("flux"), strategy="ring")
+    assert_exact(denoise(split, **run), denoise(tiny.pipeline("flux"), **run))
+
+
 @pytest.mark.parametrize("kind", ["wan", "chronoedit"])
 def test_timestep_per_token(kind):
     compare(build(kind), inputs(kind) | {"timestep": torch.arange(30.0).view(2, 15) * 30})
+
+
+def test_a_pipeline_with_a_timestep_per_token():
+    pipe = tiny.pipeline("wan", expand_timesteps=True)
+    expected = denoise(pipe, steps=2)
+    assert_exact(denoise(parallelize(pipe), steps=2), expected)
 
 
 def test_cross_attention_to_text_and_image_stays_local():
@@ -183,7 +197,7 @@ def assert_same_gradients(got, expected):
     assert max(x.abs().max() for name, x in expected.items() if "to_k.weight" in name) > 1e-4
 
 
-TWO_SIZES = [((1, 3, 5), 7), ((1, 2, 7), 2)]
+SIZES = [((1, 3, 5), 7), ((1, 2, 7), 2), ((1, 1, 3), 5)]  # with four ranks, 2 and 3 tokens stay whole
 
 
 @pytest.mark.parametrize("kind", MAIN)
@@ -192,21 +206,29 @@ def test_gradients_averaged_over_ranks(kind, strategy, checkpointing):
     model = parallelize(build(kind), strategy=strategy)
     if checkpointing:
         model.enable_gradient_checkpointing()
-    assert_same_gradients(gradients(model, kind, TWO_SIZES), gradients(build(kind), kind, TWO_SIZES))
+    assert_same_gradients(gradients(model, kind, SIZES), gradients(build(kind), kind, SIZES))
+
+
+@pytest.mark.parametrize("kind", [kind for kind in tiny.KINDS if kind not in (*MAIN, "own_plan")])
+def test_gradients_of_the_other_models_under_checkpointing(kind):
+    """Helios gathers inside its blocks, which are recomputed before a gradient reaches that point."""
+    model = parallelize(build(kind))
+    model.enable_gradient_checkpointing()
+    assert_same_gradients(gradients(model, kind, SIZES[:2]), gradients(build(kind), kind, SIZES[:2]))
 
 
 def test_pytorchs_own_checkpointing_of_blocks_and_of_the_model():
     model = parallelize(build("wan"))
     model.blocks = nn.ModuleList(map(checkpoint_wrapper, model.blocks))
-    got = gradients(model, "wan", TWO_SIZES, partial(checkpoint, model, use_reentrant=False))
-    assert_same_gradients(got, gradients(build("wan"), "wan", TWO_SIZES))
+    got = gradients(model, "wan", SIZES, partial(checkpoint, model, use_reentrant=False))
+    assert_same_gradients(got, gradients(build("wan"), "wan", SIZES))
 
 
 def test_ddp_gives_the_gradients_of_one_device():
     model = parallelize(build("wan"))
     with torch.enable_grad():
-        got = gradients(model, "wan", TWO_SIZES[:1], nn.parallel.DistributedDataParallel(model))
-    expected = gradients(build("wan"), "wan", TWO_SIZES[:1])
+        got = gradients(model, "wan", SIZES[:1], nn.parallel.DistributedDataParallel(model))
+    expected = gradients(build("wan"), "wan", SIZES[:1])
     del got["latents 0"], expected["latents 0"]
     assert_exact(got, expected)
 
@@ -271,6 +293,17 @@ def test_gradients_on_one_rank_only_raise():
         parallelize(build("wan"))(**inputs("wan"))
 
 
+def test_ranks_that_left_out_different_blocks_raise_at_the_next_forward():
+    """As under a cache from outside diffusers, which decides by one rank's tokens."""
+    model = parallelize(build("wan", num_layers=3))
+    expected = model(**inputs("wan")).sample
+    with mock.patch.object(model.blocks[1 + RANK % 2], "forward", lambda hidden_states, *_: hidden_states):
+        model(**inputs("wan"))
+    with pytest.raises(RankMismatchError, match=r"left out.*blocks\.1\.attn1.* on ranks 0, 2"):
+        model(**inputs("wan"))
+    assert_exact(model(**inputs("wan")).sample, expected)
+
+
 def test_a_processor_swapped_on_one_rank_raises_on_all():
     model = parallelize(build("wan"))
     if RANK == 1:
@@ -280,12 +313,15 @@ def test_a_processor_swapped_on_one_rank_raises_on_all():
     assert_exact(parallelize(model)(**inputs("wan")).sample, build("wan")(**inputs("wan")).sample)
 
 
-def test_a_model_that_shares_the_processor_is_unchanged():
+def test_copies_and_models_that_share_the_processor_are_independent():
     shared, split, whole = WanAttnProcessor(), build("wan"), build("wan")
     for model in (split, whole):
         model.set_attn_processor(shared)
     expected = compare(split, inputs("wan"))
-    assert_exact(copy.deepcopy(split)(**inputs("wan")).sample, expected)
+    twin = copy.deepcopy(split)
+    assert_exact(twin(**inputs("wan")).sample, expected)
+    assert_exact(parallelize(twin, strategy="ring")(**inputs("wan")).sample, expected)
+    assert_exact(split(**inputs("wan")).sample, expected)
     if RANK == 0:
         with counted_bytes() as totals:
             assert_exact(whole(**inputs("wan")).sample, expected)

@@ -1,7 +1,7 @@
 """Launches the tests that need several ranks, and holds those that need one process."""
 
 import copy
-import os
+from functools import partial
 from unittest import mock
 
 import diffusers
@@ -16,9 +16,8 @@ from sp_attn.integrations.diffusers import default_backend, parallelize
 from sp_attn.integrations.diffusers.families import FAMILIES
 from tests.integrations import diffusers_models as tiny
 from tests.integrations.diffusers_models import build, denoise, inputs
-from tests.launching import torchrun
+from tests.launching import ON_CPU, torchrun
 
-ON_THE_CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 KERNEL_TESTS = "tests/integrations/diffusers_kernels_ranks.py"
 
 
@@ -29,7 +28,7 @@ def pytest_on(ranks, *files, env=None):
 
 
 def test_on_four_cpu_ranks():
-    pytest_on(4, "tests/integrations/diffusers_ranks.py", KERNEL_TESTS, env=ON_THE_CPU)
+    pytest_on(4, "tests/integrations/diffusers_ranks.py", KERNEL_TESTS, env=ON_CPU)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -40,7 +39,7 @@ def test_fused_kernels(ranks):
 
 def test_the_example_paints_a_video(tmp_path):
     output = tmp_path / "noise.gif"
-    result = torchrun(2, "examples/diffusion.py", "--frames=5", "--output", output, timeout=300, env=ON_THE_CPU)
+    result = torchrun(2, "examples/diffusion.py", "--frames=5", "--output", output, timeout=300, env=ON_CPU)
     assert result.returncode == 0, result.stdout[-8000:]
     with Image.open(output) as video:
         assert (video.n_frames, video.size) == (5, (80, 48))
@@ -156,9 +155,14 @@ def test_a_processor_that_attends_on_its_own_is_caught():
         parallelize(model)(**inputs("wan"))
 
 
-def test_calling_forward_directly_is_caught():
+@pytest.mark.parametrize("trained", [False, True])
+def test_calling_forward_directly_is_caught(trained):
+    """It would run with the last forward's grid and time."""
     model = parallelize(build("wan"))
-    model(**inputs("wan"))
+    with torch.set_grad_enabled(trained):
+        loss = model(**inputs("wan")).sample.sum()
+    if trained:
+        loss.backward()
     with pytest.raises(RuntimeError, match=r"not model\.forward"):
         model.forward(**inputs("wan"))
 
@@ -194,6 +198,37 @@ def test_an_older_checkpoints_curve_and_the_time_reach_the_layer(attention_calls
     for options, time in attention_calls:
         assert time == 0.25
         assert options.skip_softmax.factor(15, time) == pytest.approx(7.93 * torch.e ** (8.61 * 0.65))
+
+
+@pytest.mark.parametrize("kind", ["qwen", "wan", "flux", "flux2", "chronoedit", "helios", "pan2"])
+def test_each_models_timestep_becomes_the_gates_time(attention_calls, kind):
+    """The inputs are those of step 500 of 1000, as each model's pipeline passes it."""
+    parallelize(build(kind), skip_softmax=SkipSoftmax(threshold=0.1, disabled_until_timestep=0.6))(**inputs(kind))
+    assert {float(time) for _, time in attention_calls} == {0.5}
+
+
+def test_a_copy_of_a_pipeline_follows_its_own_scheduler(attention_calls):
+    pipe = parallelize(tiny.pipeline("wan"), skip_softmax=SkipSoftmax(threshold=0.1, disabled_until_timestep=0.6))
+    twin = copy.deepcopy(pipe)
+    twin.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(num_train_timesteps=2000)
+    for each in (pipe, twin):
+        each.transformer(**inputs("wan"))
+    assert [time for _, time in attention_calls] == [0.5, 0.5, 0.25, 0.25]
+
+
+def test_compiled_blocks_follow_the_gate_and_the_ignored_layers():
+    """The blocks share their graphs, so what tells layers and steps apart must not be compiled in."""
+    group = {"threshold_scale_factor": {"coefficients": {"a": 1.0, "b": 1.0}}, "ignore": ["blocks.1"]}
+    eager, compiled = models = [build("wan", num_layers=3) for _ in range(2)]
+    for model in models:
+        model.register_to_config(sparse_attention_config={"config_groups": {"group_0": group}})
+        parallelize(model, skip_softmax=SkipSoftmax(threshold=9.0, disabled_until_timestep=0.6))
+    compiled.compile_repeated_blocks(backend="eager", fullgraph=True)
+    for timestep in (900, 300, 800):
+        arguments = inputs("wan", (3, 9, 11), batch=1) | {"timestep": torch.tensor([timestep])}
+        got, dense = compiled(**arguments).sample, build("wan", num_layers=3)(**arguments).sample
+        torch.testing.assert_close(got, eager(**arguments).sample, rtol=0, atol=1e-5)
+        assert torch.allclose(got, dense, rtol=0, atol=1e-5) == (timestep > 600)
 
 
 def test_an_expert_without_a_curve_stays_dense(attention_calls):
@@ -242,6 +277,25 @@ def test_without_gates_keeping_every_tile_is_dense_attention():
     torch.testing.assert_close(model(**arguments).sample, expected, rtol=0, atol=1e-5)
 
 
+def test_compiled_blocks_apply_their_own_gates():
+    grid, tile, whole = (5, 3, 6), (4, 4, 4), tiny.with_gates(build("wan"))
+    model = parallelize(copy.deepcopy(whole), sparse=VideoSparse(grid=None, tile=tile, topk=2))
+    model.compile_repeated_blocks(backend="eager", fullgraph=True)
+    with tiny.sparse_reference(whole, grid, tile, 2):
+        expected = whole(**inputs("wan", grid)).sample
+    torch.testing.assert_close(model(**inputs("wan", grid)).sample, expected, rtol=0, atol=1e-5)
+
+
+def test_an_output_changed_in_place_still_trains_under_checkpointing():
+    """With a patch of one pixel, Wan's output is a view."""
+    whole, split = models = [build("wan", patch_size=(1, 1, 1)) for _ in range(2)]
+    parallelize(split).enable_gradient_checkpointing()
+    with torch.enable_grad():
+        for model in models:
+            model(**inputs("wan")).sample.mul_(2).square().mean().backward()
+    torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (split, whole)), rtol=0, atol=1e-5)
+
+
 def test_gates_are_found_in_the_hub_cache(tmp_path):
     trained, repository = tiny.with_gates(build("wan")), tmp_path / "models--maker--wan"
     trained.save_pretrained(repository / "snapshots" / ("0" * 40) / "transformer")
@@ -255,6 +309,34 @@ def test_gates_are_found_in_the_hub_cache(tmp_path):
     with mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path)):
         parallelize(model, sparse=sparse)
     torch.testing.assert_close(model.state_dict(), trained.state_dict(), rtol=0, atol=0)
+
+
+def test_gates_are_those_of_the_subfolder_that_was_loaded(tmp_path):
+    other, own = tiny.with_gates(build("wan", seed=1)), tiny.with_gates(build("wan"))
+    own.blocks[0].to_gate_compress.bias.add_(1)
+    other.save_pretrained(tmp_path / "transformer")
+    own.save_pretrained(tmp_path / "distilled")
+    load = partial(diffusers.WanTransformer3DModel.from_pretrained, tmp_path, subfolder="distilled")
+    sparse = VideoSparse(grid=None, topk=1)
+    gate = parallelize(load(dtype=torch.bfloat16), sparse=sparse).blocks[0].to_gate_compress
+    torch.testing.assert_close(gate.bias, own.blocks[0].to_gate_compress.bias.bfloat16(), rtol=0, atol=0)
+
+    changed = load()
+    changed.patch_embedding.bias.add_(0.1)
+    with pytest.raises(ValueError, match="is found in none of the files"):
+        parallelize(changed, sparse=sparse)
+    own.save_pretrained(tmp_path / "twin")
+    with pytest.raises(ValueError, match=r"is found in \S*distilled and \S*twin"):
+        parallelize(load(), sparse=sparse)
+
+
+def test_a_loaded_pipeline_finds_each_experts_gates(tmp_path):
+    trained = tiny.pipeline("wan", tiny.with_gates(build("wan")), build("wan", seed=1))
+    trained.save_pretrained(tmp_path)
+    pipe = diffusers.WanPipeline.from_pretrained(tmp_path, vae=None, text_encoder=None, tokenizer=None)
+    parallelize(pipe, sparse=VideoSparse(grid=None, topk=1))
+    for name in ("transformer", "transformer_2"):
+        torch.testing.assert_close(*(getattr(p, name).state_dict() for p in (pipe, trained)), rtol=0, atol=0)
 
 
 def test_gates_in_some_layers_only_are_refused():

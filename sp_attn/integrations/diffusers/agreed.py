@@ -14,7 +14,6 @@ def agreed_fields(model: nn.Module, arguments: Mapping[str, Any], device: torch.
     inputs = dict(field for name, value in arguments.items() for field in _flattened(name, value))
     fields = {
         "model": type(model).__name__,
-        "model's dtype": str(getattr(model, "dtype", None)),
         "autocast": torch.is_autocast_enabled(device.type) and str(torch.get_autocast_dtype(device.type)),
         "gradients enabled": torch.is_grad_enabled(),
     }

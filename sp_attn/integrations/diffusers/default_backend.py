@@ -1,5 +1,7 @@
 """When a pipeline's `backend="auto"` means the TRT-LLM kernel. This has not run on a Blackwell GPU."""
 
+from typing import Any
+
 import torch
 
 from sp_attn import Layout, SPAttention, UnsupportedError
@@ -24,9 +26,9 @@ def is_mask_free(pipeline_name: str | None) -> bool:
     return pipeline_name in MASK_FREE_PIPELINES
 
 
-def mask_free_backend(device: torch.device, dtype: torch.dtype, head_dim: int, group: GroupLike) -> str:
-    suits = head_dim == _HEAD_DIM and not torch.is_grad_enabled() and _is_blackwell(device)
-    return "trtllm" if suits and _trtllm_runs(device, dtype, group) else "auto"
+def mask_free_backend(model: Any, device: torch.device, group: GroupLike) -> str:
+    suits = _is_blackwell(device) and model.config.attention_head_dim == _HEAD_DIM and not torch.is_grad_enabled()
+    return "trtllm" if suits and _trtllm_runs(device, model.dtype, group) else "auto"
 
 
 def _is_blackwell(device: torch.device) -> bool:

@@ -53,13 +53,13 @@ _IDS = (Cut("", "img_ids", -2), Cut("", "txt_ids", -2))  # with or without a bat
 _CROSS_ATTENDING = Family("*blocks.*.attn1", (LATENTS,), timestep_unit=1, cuts=(_TIMESTEP_PER_TOKEN,))
 _TEXT_FIRST = Family("*transformer_blocks.*", (TEXT, LATENTS), timestep_unit=1000)
 _FLUX = replace(_TEXT_FIRST, cuts=_IDS, mask_holder="joint_attention_kwargs")
-_PACKED = Family("transformer_blocks.*", (LATENTS,))
+_PACKED = Family("transformer_blocks.*", (LATENTS,))  # a forward has several times, which run from 0 up
 
 FAMILIES = {
     "WanTransformer3DModel": replace(_CROSS_ATTENDING, takes_video_sparse=True),
     "ChronoEditTransformer3DModel": _CROSS_ATTENDING,
     "LTXVideoTransformer3DModel": replace(_CROSS_ATTENDING, uncut=("encoder_hidden_states", "encoder_attention_mask")),
-    "HeliosTransformer3DModel": Family("blocks.*.attn1", (LATENTS,), objection=_helios_objection),
+    "HeliosTransformer3DModel": Family("blocks.*.attn1", (LATENTS,), timestep_unit=1, objection=_helios_objection),
     # Output 1 of its `pos_embed` is the text's rotary table.
     "QwenImageTransformer2DModel": replace(_TEXT_FIRST, text=(*_TEXT_FIRST.text, 1), cuts=(_RESIDUALS,)),
     "FluxTransformer2DModel": replace(

@@ -23,11 +23,11 @@ class Layer:
             )
         self.name, self.module = name, module
         self.skips = False
-        self.was_called = False
+        self.ran = False  # since the model's forward began
         self._current = current
         self._knows_order, self._mask_is_whole = family.order is not None, family.mask_holder is not None
         self._has_ip_adapter = any(kind.__name__ == "FluxIPAdapterAttnProcessor" for kind in type(processor).__mro__)
-        self._gate_hook: RemovableHandle | None = None
+        self._is_sparse = False
         self._gate_owner: Any = None
         self._gate: Tensor | None = None
 
@@ -36,14 +36,10 @@ class Layer:
         internals.route(processor, self)
         self.module.set_processor(processor)
 
-    def attach_gate(self, owner: nn.Module | None) -> None:
+    def attach_gate(self, owner: nn.Module | None) -> RemovableHandle:
         """For video sparse attention. `owner` holds the gate's projection; without one the gate is 0."""
-        self._gate_owner = owner
-        self._gate_hook = self.module.register_forward_pre_hook(self._project_gate, with_kwargs=True)
-
-    def detach(self) -> None:
-        if self._gate_hook is not None:
-            self._gate_hook.remove()
+        self._is_sparse, self._gate_owner = True, owner
+        return self.module.register_forward_pre_hook(self._project_gate, with_kwargs=True)
 
     def _project_gate(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         if self._gate_owner is not None:
@@ -73,13 +69,13 @@ class Layer:
                 f"{self.name} asks for attention dropout or a causal mask, which a parallelized diffusion model does "
                 "not support; turn it off, or call SPAttention from the model's own code"
             )
-        self.was_called = True
+        self.ran = True
 
         arguments: dict[str, Any] = {}
         if mask is not None:
             mask = masks.key_mask(mask, len(q))
             arguments["key_mask"] = layout.shard(mask, -1) if layout and self._mask_is_whole else mask
-        if self._gate_hook is not None:
+        if self._is_sparse:
             gate, self._gate = self._gate, None
             arguments["gate"] = torch.zeros_like(q) if gate is None else gate.view(q.shape).to(q.dtype)
         if self.skips and step.skipping is not None:

@@ -35,7 +35,7 @@ class ParallelModel:
         self._family = family = family_of(model)
         self._skip, self._sparse = skipping.controls, options.get("sparse")
         check_options(model, family, group, {**options, "skip_softmax": self._skip})
-        refuse_interference(model)
+        attention_modules = self._survey()
         self._options = {**options, "skip_softmax": None, "sparse": None, "check": False}
         self._check = StepCheck(group, options)
         self._is_mask_free = pipeline is not None and is_mask_free(type(pipeline).__name__)
@@ -46,7 +46,7 @@ class ParallelModel:
         self._outer_step: Step | None = None
         self._positional = internals.positional_names(model)
         self._boundaries = boundaries(model, family, self._current)
-        self._layers = [Layer(name, module, family, self._current) for name, module in self._split_attention().items()]
+        self._layers = [Layer(name, module, family, self._current) for name, module in attention_modules.items()]
         if not self._layers:
             raise UnsupportedError(f"{type(model).__name__} has no attention module with a processor to parallelize")
         for layer in self._layers:
@@ -54,6 +54,7 @@ class ParallelModel:
         names = [layer.name for layer in self._layers]
         self._projections = {} if self._sparse is None else video_sparse.missing_projections(model, names)
         self._handles: list[RemovableHandle] = []
+        self._all_layers_ran = False
 
     def install(self) -> None:
         model = self._model
@@ -66,7 +67,7 @@ class ParallelModel:
         for layer in self._layers:
             layer.attach()
             if self._sparse is not None:
-                layer.attach_gate(video_sparse.gate_owner(model, layer.name))
+                self._handles.append(layer.attach_gate(video_sparse.gate_owner(model, layer.name)))
         self._handles.append(model.register_forward_pre_hook(self._begin, with_kwargs=True))
         for boundary in self._boundaries:
             boundary.attach(model)
@@ -78,21 +79,23 @@ class ParallelModel:
             handle.remove()
         for boundary in self._boundaries:
             boundary.detach()
-        for layer in self._layers:
-            layer.detach()
 
-    def _split_attention(self) -> dict[str, nn.Module]:
-        modules = self._model.named_modules()
-        found = {
-            internals.plain_name(name): module for name, module in modules if hasattr(type(module), "set_processor")
-        }
+    def _survey(self) -> dict[str, nn.Module]:
+        """The attention modules whose keys are split. Each forward pays for this walk, so it refuses hooks too."""
+        modules = dict(self._model.named_modules())
+        refuse_interference(self._model, modules.values())
+        found = {internals.plain_name(name): m for name, m in modules.items() if hasattr(type(m), "set_processor")}
         return {name: module for name, module in found.items() if fnmatchcase(name, self._family.layers)}
 
     @torch.compiler.disable
     def _begin(self, model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         self._outer_step = self._current.step  # a backward's, if this forward is being recomputed
         arguments = {**dict(zip(self._positional, args, strict=False)), **kwargs}
+        left_out = [layer.name for layer in self._layers if not layer.ran]
+        for layer in self._layers:
+            layer.ran = False
         with self._check.step() as fields:
+            fields["layers left out of the last forward (a cache must decide alike on all ranks)"] = left_out
             self._check_unchanged()
             self._prepare(arguments)
             self._current.step = self._new_step(arguments, fields)
@@ -102,8 +105,7 @@ class ParallelModel:
         return (*given, *args[len(given) :]), {name: arguments[name] for name in kwargs}
 
     def _check_unchanged(self) -> None:
-        refuse_interference(self._model)
-        if self._split_attention() != {layer.name: layer.module for layer in self._layers}:
+        if self._survey() != {layer.name: layer.module for layer in self._layers}:
             raise RuntimeError(f"attention modules were added, removed or replaced after parallelize. {_REMEDY}")
         for layer in self._layers:
             if not internals.is_routed(layer.module.processor, layer):
@@ -132,10 +134,11 @@ class ParallelModel:
         if self._sparse is not None:
             options["sparse"] = video_sparse.on_grid(self._sparse, arguments["hidden_states"], model.config.patch_size)
         elif self._is_mask_free and self._family.order and options.get("backend", "auto") == "auto":
-            options["backend"] = mask_free_backend(device, model.dtype, model.config.attention_head_dim, group)
+            options["backend"] = mask_free_backend(model, device, group)
         build = partial(SPAttention, group, **options)
         timestep = self._clock and self._clock.time(arguments.get("timestep"))
         fields.update(agreed_fields(model, arguments, device))
+        fields["dtypes of the weights"] = {str(p.dtype) for p in self._layers[0].module.parameters()}
         fields["backend of this forward"] = options.get("backend", "auto")
         fields["layers that skip"] = self._skip, [layer.name for layer in self._layers if layer.skips]
         fields["time of the skip-softmax gate"] = None if timestep is None else float(timestep)
@@ -144,14 +147,17 @@ class ParallelModel:
 
     @torch.compiler.disable
     def _check_layers_ran(self, model: nn.Module, args: tuple, output: Any) -> None:
-        for layer in self._layers:
-            if not layer.was_called and not getattr(layer.module, "is_cross_attention", False):
+        """In the first forward only, since a cache may leave layers out of later ones."""
+        for layer in () if self._all_layers_ran else self._layers:
+            if not layer.ran and not getattr(layer.module, "is_cross_attention", False):
                 raise UnsupportedError(
                     f"{type(layer.module.processor).__name__} in {layer.name} did not call dispatch_attention_fn with "
-                    "its backend and parallel config, so it attended to this rank's tokens only. Use the model's "
-                    "default processor, or one that passes both."
+                    "its backend and parallel config, so it may have attended to this rank's tokens only. Use the "
+                    "model's default processor, or one that passes both, and run every layer in the first forward."
                 )
+        self._all_layers_ran = True
 
     @torch.compiler.disable
     def _end(self, model: nn.Module, args: tuple, output: Any) -> None:
+        self._current.resume_in_backward(output)
         self._current.step, self._outer_step = self._outer_step, None

@@ -1,5 +1,6 @@
 """Skip-softmax for a pipeline: each expert's calibration, and the time that drives the gate."""
 
+import copy
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -60,6 +61,13 @@ class Clock:
         self._unit = unit
         self._training_steps = _USUAL_TRAINING_STEPS
         self._follow_scheduler()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Clock":
+        """In a copy of the pipeline, it follows the copy's scheduler."""
+        clock = copy.copy(self)
+        if self._pipeline and id(self._pipeline()) in memo:
+            clock._pipeline = weakref.ref(memo[id(self._pipeline())])
+        return clock
 
     def time(self, timestep: Any) -> Tensor:
         """Of the noisiest token. It keeps the dtype, in which the gate compares it."""

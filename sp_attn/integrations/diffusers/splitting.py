@@ -56,15 +56,15 @@ class Boundary:
             if isinstance(cut.name, int):
                 output = _replaced(output, cut.name, self._cut(_item(output, cut.name), cut))
         for join in self.joins:
-            whole = self._current.get().streams.join(_item(output, join.position), join.dim)
-            self._current.resume_in_backward(whole)
+            whole = self._current.streams().join(_item(output, join.position), join.dim)
+            self._current.resume_in_backward(whole)  # the model's output may be a view, whose hooks can be lost
             output = _replaced(output, join.position, whole)
         return output
 
     def _cut(self, value: Any, cut: Cut) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(self._cut(x, cut) if cut.element in (None, i) else x for i, x in enumerate(value))
-        return self._current.get().streams.cut(value, cut) if isinstance(value, Tensor) else value
+        return self._current.streams().cut(value, cut) if isinstance(value, Tensor) else value
 
 
 def boundaries(model: nn.Module, family: Family, current: CurrentStep) -> list[Boundary]:

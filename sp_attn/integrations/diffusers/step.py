@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from sp_attn import SPAttention
 from sp_attn.integrations.diffusers.streams import Streams
@@ -23,6 +25,13 @@ class CurrentStep:
 
     def __init__(self) -> None:
         self.step: Step | None = None
+        self._resumed: Step | None = None
+
+    def streams(self) -> Streams:
+        """For hooks, which are never compiled, so they can ask whether a backward is still running."""
+        if self.step is self._resumed and not ModuleTracker().is_bw:
+            self.step = None
+        return self.get().streams
 
     def get(self) -> Step:
         if self.step is None:
@@ -32,7 +41,7 @@ class CurrentStep:
             )
         return self.step
 
-    def resume_in_backward(self, output: Tensor) -> None:
+    def resume_in_backward(self, output: Any) -> None:
         """Checkpointed blocks run again in the backward, perhaps after later forwards of other sizes.
 
         Autograd finishes one forward's nodes before it starts on an earlier one's.
@@ -40,7 +49,9 @@ class CurrentStep:
         step = self.step
 
         def resume(gradient: Tensor) -> None:
-            self.step = step
+            self.step = self._resumed = step
 
-        if output.requires_grad:
-            output.register_hook(resume)
+        parts = output.values() if isinstance(output, dict) else output if isinstance(output, tuple) else [output]
+        for part in parts:
+            if isinstance(part, Tensor) and part.requires_grad:
+                part.register_hook(resume)

@@ -1,6 +1,6 @@
 """Which models and options can be parallelized."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -47,13 +47,13 @@ def check_options(model: nn.Module, family: Family, group: GroupLike, options: M
             f"skip_softmax needs the order of {name}'s tokens, which its plan does not give; drop it"
         )
     if skip is not None and skip.is_gated and family.timestep_unit is None:
-        raise UnsupportedError(f"the scale of {name}'s timestep is not known; drop disabled_until_timestep")
+        raise UnsupportedError(f"{name}'s timestep is not one time that falls from 1; drop disabled_until_timestep")
 
 
-def refuse_interference(model: nn.Module) -> None:
+def refuse_interference(model: nn.Module, modules: Iterable[nn.Module]) -> None:
     if internals.has_own_parallelism(model):
         raise UnsupportedError("diffusers' enable_parallelism is on for this model; use either that or parallelize")
-    for module in model.modules():
+    for module in modules:
         for hook in internals.interfering_hooks(module):
             raise UnsupportedError(
                 f"diffusers' {hook} cannot be used in a parallelized model, where it would see one rank's tokens only; "

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sp_attn import VideoSparse
@@ -64,25 +65,32 @@ def _projections(model: Any) -> dict[str, nn.Linear]:
 
 
 def _gate_weights(model: Any, source: str) -> dict[str, Tensor]:
-    """A model does not remember its subfolder, so the experts are told apart by a small weight."""
+    """A model remembers neither its subfolder nor its revision, so its files are recognised by a small weight."""
     root = _local_folder(source)
-    folders = [] if root is None else [root, *(root / expert for expert in EXPERTS)]
-    candidates = [weights for weights in map(_read, folders) if _FINGERPRINT in weights]
-    if not candidates:
+    folders = [] if root is None else [root, *sorted(root.glob("*/"))]
+    indexes = {folder: index for folder in folders if _FINGERPRINT in (index := _index(folder))}
+    remedy = f"Load the model from the folder that holds its weights, or give each block a linear layer {PROJECTION}."
+    if not indexes:
         raise ValueError(
-            f"video sparse attention looks for gate projections in the model's checkpoint, but found no safetensors "
-            f"weights at {source!r}. Load the model from a folder that has them (save_pretrained writes one), or give "
-            f"each block a linear layer named {PROJECTION}."
+            "video sparse attention looks for gate projections in the model's checkpoint, but found no safetensors "
+            f"weights at {source!r}. {remedy}"
         )
+    gates = {folder: list(filter(_GATE_WEIGHTS.fullmatch, index)) for folder, index in indexes.items()}
+    if not any(gates.values()):
+        return {}
+    own = [folder for folder, index in indexes.items() if _is_of(model, _read(index, _FINGERPRINT))]
+    if len(own) != 1 and root not in own:
+        raise ValueError(
+            f"cannot tell which gate projections at {source!r} are this model's: its {_FINGERPRINT} is found in "
+            f"{' and '.join(map(str, own)) or 'none of the files'}. {remedy}"
+        )
+    return {name: _read(indexes[own[0]], name) for name in gates[own[0]]}
+
+
+def _is_of(model: Any, stored: Tensor) -> bool:
+    """Up to the rounding of a cast to 16 bits."""
     own = model.patch_embedding.bias.detach().float().cpu()
-
-    def distance(weights: dict[str, Tensor]) -> float:
-        stored = weights[_FINGERPRINT]
-        return float((stored - own).abs().sum()) if stored.shape == own.shape else float("inf")
-
-    weights = min(candidates, key=distance)
-    del weights[_FINGERPRINT]
-    return weights
+    return stored.shape == own.shape and torch.allclose(stored.float(), own, rtol=2**-7, atol=1e-7)
 
 
 def _local_folder(source: str) -> Path | None:
@@ -100,13 +108,19 @@ def _local_folder(source: str) -> Path | None:
     return None
 
 
-def _read(folder: Path) -> dict[str, Tensor]:
+def _index(folder: Path) -> dict[str, Path]:
+    """The file of each weight. A variant such as fp16 has the longer name, and gives way to the plain file."""
     from safetensors import safe_open
 
-    weights = {}
-    # A variant such as fp16 has the longer name, and gives way to the plain file.
+    index = {}
     for path in sorted(folder.glob("diffusion_pytorch_model*.safetensors"), key=lambda path: -len(path.name)):
         with safe_open(path, "pt") as file:
-            names = file.keys()
-            weights.update({n: file.get_tensor(n) for n in names if n == _FINGERPRINT or _GATE_WEIGHTS.fullmatch(n)})
-    return weights
+            index.update(dict.fromkeys(file.keys(), path))
+    return index
+
+
+def _read(index: dict[str, Path], name: str) -> Tensor:
+    from safetensors import safe_open
+
+    with safe_open(index[name], "pt") as file:
+        return file.get_tensor(name)
