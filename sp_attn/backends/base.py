@@ -42,6 +42,7 @@ class Capabilities:
     mixed_head_dims_archs: Collection[int] | None = None  # where those run; None: on all of `archs`
     deterministic_head_dims: Collection[int] | None = None  # where DETERMINISTIC_BACKWARD holds; None: all
     sparse_head_dims: Collection[int] | None = None  # where VIDEO_SPARSE holds; None: all
+    sparse_dtypes: Collection[torch.dtype] | None = None  # likewise
 
 
 class KernelParams(NamedTuple):

@@ -77,10 +77,12 @@ def objections(capabilities: Capabilities, needs: Needs) -> list[str]:
     repeatable = can.deterministic_head_dims is None or needs.head_dim in can.deterministic_head_dims
     if Feature.DETERMINISTIC_BACKWARD in needs.features & can.features and not repeatable:
         found.append(f"has no deterministic backward at head dim {needs.head_dim}")
-    if Feature.VIDEO_SPARSE in needs.features and needs.head_dim not in (can.sparse_head_dims or (needs.head_dim,)):
+    sparse = Feature.VIDEO_SPARSE in needs.features
+    if sparse and needs.head_dim not in (can.sparse_head_dims or (needs.head_dim,)):
         found.append(f"unsupported head dim {needs.head_dim} for sparse (it takes {can.sparse_head_dims})")
-    if needs.dtype not in can.dtypes:
-        found.append(f"does not support dtype {needs.dtype} (it takes {', '.join(map(str, can.dtypes))})")
+    dtypes = [dtype for dtype in can.dtypes if not sparse or dtype in (can.sparse_dtypes or can.dtypes)]
+    if needs.dtype not in dtypes:
+        found.append(f"does not support dtype {needs.dtype} (it takes {', '.join(map(str, dtypes))})")
     if needs.device not in can.devices:
         found.append(f"runs on {' or '.join(can.devices)}, not on {needs.device}")
     elif needs.arch is not None and can.archs is not None and needs.arch not in can.archs:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Kernel, KernelParams
 from sp_attn.blocks import Block, BlockRules
+from sp_attn.kernels import sparse
 from sp_attn.kernels.attention.bands import Bands
 
 _OLDEST_TRITON = (3, 6)
@@ -93,7 +94,8 @@ _COMPILED = Capabilities(
     archs=range(80, 130),
     head_dims=_HEAD_DIMS,
     mixed_head_dims=_HeadDimPairs(),
-    sparse_head_dims=(64, 128),
+    sparse_head_dims=sparse.HEAD_DIMS,
+    sparse_dtypes=sparse.DTYPES,
 )
 # The interpreter multiplies the bit patterns of bf16 values.
 _INTERPRETED = replace(_COMPILED, devices=("cpu",), dtypes=(torch.float16, torch.float32), archs=None)

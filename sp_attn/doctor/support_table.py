@@ -29,7 +29,7 @@ def describe(capabilities: Capabilities) -> dict[str, str]:
     if Feature.DETERMINISTIC_BACKWARD in features and capabilities.deterministic_head_dims is not None:
         features[Feature.DETERMINISTIC_BACKWARD] += f" (up to head dim {max(capabilities.deterministic_head_dims)})"
     if capabilities.sparse_head_dims is not None:
-        features[Feature.VIDEO_SPARSE] += f" (head dims {_numbers(capabilities.sparse_head_dims)})"
+        features[Feature.VIDEO_SPARSE] += f" (16-bit, head dims {_numbers(capabilities.sparse_head_dims)})"
     return {
         "Hardware": describe_hardware(capabilities),
         "dtypes": ", ".join(_DTYPE_NAMES.get(dtype, dtype) for dtype in dtypes),

@@ -1,6 +1,7 @@
 """`video_sparse_attn`: Video Sparse Attention on one device, for tensors that are already tiled."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,13 +9,15 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from sp_attn import capture
 from sp_attn.checks import integer, integers
+from sp_attn.errors import UnsupportedError
+from sp_attn.kernels.sparse.tiling import Tiling
 from sp_attn.kernels.tables import await_uploads, upload
-from sp_attn.kernels.tiling import Tiling
-from sp_attn.video_sparse.config import checked_tile
-from sp_attn.video_sparse.plain import PlainSparseAttention
+from sp_attn.video_sparse.config import TILES
+from sp_attn.video_sparse.paths import sparse_attention
 
-_CHECKED_SIZES = WeakTensorKeyDictionary()  # device tensor -> the slots per tile that it was checked against
+_CHECKED_SIZES = WeakTensorKeyDictionary()  # a tensor of sizes -> the slots per tile that it was checked against
 
 
 def video_sparse_attn(
@@ -34,16 +37,32 @@ def video_sparse_attn(
     `block_size` is the tile's shape, where n means (n, n, n). A `topk` above the number of key tiles keeps
     them all. `compress_attn_weight` is the gate of the coarse branch, shaped like q; None means 1.
     """
-    slots = math.prod(checked_tile("block_size", (block_size,) * 3 if isinstance(block_size, int) else block_size))
+    slots = _slots(block_size)
     _check_tensors(q, k, v, compress_attn_weight)
     tilings = (
         _tiling("q_variable_block_sizes", q_variable_block_sizes, "q", q, slots),
         _tiling("variable_block_sizes", variable_block_sizes, "k", k, slots),
     )
-    topk = min(integer("topk", topk, 1), len(tilings[1].sizes))
-    attention = PlainSparseAttention(topk, q.shape[3] ** -0.5)
+    tiles = q.shape[2] // slots, k.shape[2] // slots
+    attention = _attention(tiles, slots, min(integer("topk", topk, 1), tiles[1]), q.shape[3] ** -0.5, q.device)
     await_uploads()
     return _Function.apply(attention, tilings, q, k, v, compress_attn_weight)
+
+
+@lru_cache(maxsize=64)
+def _attention(tiles: tuple[int, int], slots: int, topk: int, scale: float, device: torch.device) -> Any:
+    capture.refuse_new_program(device)
+    return sparse_attention(tiles, slots, topk, scale, device, use_triton=device.type == "cuda")
+
+
+def _slots(block_size: Any) -> int:
+    """The tensors are tiled already, so only the tile's volume matters."""
+    edges = (block_size,) * 3 if isinstance(block_size, int) else integers("block_size", block_size)
+    if len(edges) != 3 or min(edges) < 1 or math.prod(edges) not in map(math.prod, TILES):
+        raise ValueError(
+            f"block_size must be a tile of 64 or 256 tokens, such as {TILES[0]} or {TILES[1]}; got the tile {edges}"
+        )
+    return math.prod(edges)
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None) -> None:
@@ -78,6 +97,10 @@ def _tiling(name: str, sizes: Tensor, owner: str, x: Tensor, slots: int) -> Tili
             f"{name} must hold one size for each of the {length // slots} tiles of {owner}; got shape "
             f"{list(sizes.shape)}. The keys' sizes come before the queries'"
         )
+    if capture.is_capturing(x) and (sizes.is_cpu or _CHECKED_SIZES.get(sizes) != slots):
+        raise UnsupportedError(
+            f"during CUDA graph capture, {name} must be a GPU tensor that an earlier call has used; warm up with it"
+        )
     if sizes.is_cpu or _CHECKED_SIZES.get(sizes) != slots:  # reading waits for the device, so it is done once
         values = integers(name, sizes)
         if min(values) < 1 or max(values) > slots:
@@ -96,6 +119,7 @@ def _swapped(*tensors: Tensor | None) -> list[Any]:
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, attention: Any, tilings: tuple[Tiling, Tiling], *inputs: Tensor | None) -> Tensor:
+        capture.note_pass(attention, "forward", tilings[0].sizes)
         out, fine, lse = attention.forward(tilings, *_swapped(*inputs))
         ctx.attention, ctx.tilings = attention, tilings
         ctx.save_for_backward(*inputs, fine, lse)
@@ -105,4 +129,5 @@ class _Function(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, fine, lse = ctx.saved_tensors
+        capture.note_pass(ctx.attention, "backward", dout)
         return None, None, *_swapped(*ctx.attention.backward(ctx.tilings, *_swapped(dout, *inputs), fine, lse))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sp_attn.dtypes import accumulation_dtype
-from sp_attn.kernels.tiling import Tiling
+from sp_attn.kernels.sparse.tiling import Tiling
 
 
 class _Side:

@@ -5,17 +5,17 @@ import math
 import torch
 from torch import Tensor
 
+from sp_attn.kernels.sparse.tiling import Tiling
 from sp_attn.kernels.tables import upload
-from sp_attn.kernels.tiling import Tiling
 from sp_attn.video_sparse.config import VideoSparse
-from sp_attn.video_sparse.plain import PlainSparseAttention
+from sp_attn.video_sparse.paths import sparse_attention
 
 
 def _raster_tiling(sparse: VideoSparse, device: torch.device) -> Tiling:
     """Tiles in raster order, each with the tokens of its clipped box packed at the front."""
-    counts = [-(-length // edge) for length, edge in zip(sparse.grid, sparse.tile, strict=True)]
+    counts = [-(-length // edge) for length, edge in zip(sparse.known_grid, sparse.tile, strict=True)]
     padded = torch.full([count * edge for count, edge in zip(counts, sparse.tile, strict=True)], -1, device="cpu")
-    padded[tuple(map(slice, sparse.grid))] = torch.arange(sparse.tokens, device="cpu").view(sparse.grid)
+    padded[tuple(map(slice, sparse.known_grid))] = torch.arange(sparse.tokens, device="cpu").view(sparse.known_grid)
     boxes = padded.view([size for pair in zip(counts, sparse.tile, strict=True) for size in pair])
     boxes = boxes.permute(0, 2, 4, 1, 3, 5).reshape(-1, math.prod(sparse.tile))
     tokens = boxes.gather(1, (boxes < 0).argsort(dim=1, stable=True))
@@ -29,11 +29,11 @@ class RasterKernel:
     """
 
     def __init__(self, sparse: VideoSparse, scale: float, device: torch.device, use_triton: bool) -> None:
-        if use_triton:
-            raise NotImplementedError("Video Sparse Attention has no Triton kernels yet; pass use_triton=False")
         self._sparse = sparse
         self._tilings = (_raster_tiling(sparse, device),) * 2
-        self._attention = PlainSparseAttention(sparse.kept_tiles, scale)
+        self._attention = sparse_attention(
+            (sparse.tiles, sparse.tiles), math.prod(sparse.tile), sparse.kept_tiles, scale, device, use_triton
+        )
 
     def _check_lengths(self, q: Tensor, k: Tensor) -> None:
         if not q.shape[1] == k.shape[1] == self._sparse.tokens:

@@ -1,11 +1,14 @@
 """Every backend x strategy x feature gives the right result or an `UnsupportedError`; and skip-softmax, sharded."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
 
 from sp_attn import Layout, SkipSoftmax, SPAttention, UnsupportedError
 from sp_attn.backends.select import BACKEND_NAMES
+from tests import sparse_oracle
 from tests.distributed.harness import (
     DTYPE,
     HEAD_DIM,
@@ -17,6 +20,8 @@ from tests.distributed.harness import (
     every_strategy,
     needs_ranks,
 )
+from tests.distributed.test_cache import Conversation
+from tests.distributed.test_video_sparse import SMALL, draw, results, whole
 
 LENGTH = 40
 HOLES = (torch.arange(LENGTH) % 3 > 0).unsqueeze(0)
@@ -36,11 +41,12 @@ FEATURES = {
     "skip_softmax_backward": ({"skip_softmax": SkipSoftmax(threshold=1e-9)}, {}),
 }
 SKIPPING_BACKENDS = [name for name in available_backends() if name in ("trtllm", "reference")]
-
-
 # Triton's interpreter is slow, and has tests of its own.
+every_backend = pytest.mark.parametrize("backend", ["auto", *(b for b in BACKEND_NAMES if ON_GPU or b != "triton")])
+
+
 @needs_ranks(4)
-@pytest.mark.parametrize("backend", ["auto", *(name for name in BACKEND_NAMES if ON_GPU or name != "triton")])
+@every_backend
 @every_strategy
 @pytest.mark.parametrize("feature", FEATURES)
 def test_right_or_refused(device, backend, strategy, feature):
@@ -50,6 +56,29 @@ def test_right_or_refused(device, backend, strategy, feature):
     except UnsupportedError as refusal:
         assert "skip" in feature or backend not in ("auto", "reference"), "these two serve all the rest"
         assert "skip_softmax" in str(refusal) or "These would work: backend=" in str(refusal)
+
+
+@needs_ranks(4)
+@every_backend
+@every_strategy
+def test_video_sparse_is_right_or_refused(device, backend, strategy):
+    layout, inputs = Layout.zigzag(SMALL.tokens), draw(SMALL, 2, 1)
+    served = backend in ("auto", "triton", "reference") and strategy["strategy"] in ("auto", "ulysses")
+    with nullcontext() if served else pytest.raises(UnsupportedError, match="video sparse attention"):
+        got = whole(results(SPAttention(backend=backend, sparse=SMALL, **strategy), inputs, layout, device), layout)
+        sparse_oracle.assert_raster_accurate(got, inputs, SMALL.grid, SMALL.tile, SMALL.topk, HEAD_DIM**-0.5)
+
+
+@needs_ranks(4)
+@every_backend
+@every_strategy
+def test_a_cache_is_right_or_refused(device, backend, strategy):
+    served = backend in ("auto", *available_backends()) and backend != "cudnn"
+    with nullcontext() if served else pytest.raises(UnsupportedError, match=r"would work: backend=|Use backend="):
+        talk = Conversation(device, backend=backend, **strategy)
+        for layout in (Layout.zigzag(LENGTH), Layout.contiguous(3), Layout.replicated(1)):
+            talk.say(layout)
+        talk.verify()
 
 
 @pytest.mark.parametrize("backend", SKIPPING_BACKENDS)

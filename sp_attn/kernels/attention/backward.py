@@ -7,9 +7,10 @@ delta = out . dout. They are laid out [batch, heads, LSE and delta, padded rows]
 import triton
 import triton.language as tl
 
-from sp_attn.kernels.attention.operands import load_key_mask, load_owned, load_tile, padded, store_tile
+from sp_attn.kernels.attention.operands import load_key_mask, load_owned, load_tile, padded
+from sp_attn.kernels.attention.results import load_output, store_gradient
 from sp_attn.kernels.attention.scores import LOG2_E, tanh
-from sp_attn.kernels.attention.walk import meets_any, open_walk, visible, walked_start
+from sp_attn.kernels.attention.walk import meets_any, open_walk, visible, walked_queries, walked_start
 
 _LENGTHS = ["key_mask", "mask_batch", "mask_head", "rows", "keys", "heads", "group"]
 
@@ -73,13 +74,13 @@ def dq_kernel(
     owned = (batch, head, row_start, rows)
     q_tile = load_owned(q, owned, V.head_dim, 0, V)
     dout_tile = load_owned(dout, owned, V.value_dim, 1, V)
-    out_tile = load_tile(out, owned, None, V.owned, V.value_dim)
+    out_tile, tokens = load_output(out, tiles, owned, V)
 
     # An LSE of +inf gives gap rows and padding zero weight, even in tiles that are not masked.
     positions = row_start + tl.arange(0, V.owned)
-    live = (positions < rows) & meets_any(walk)
+    live = (positions < rows) & meets_any(walk, V)
     lse += batch.to(tl.int64) * lse_batch + head.to(tl.int64) * lse_head
-    row_lse = tl.load(lse + positions.to(tl.int64) * lse_row, live, other=float("inf")) * LOG2_E
+    row_lse = tl.load(lse + tokens.to(tl.int64) * lse_row, live, other=float("inf")) * LOG2_E
     delta = tl.where(live, tl.sum(out_tile.to(tl.float32) * dout_tile.to(tl.float32), 1), 0.0)
     stats += (batch * heads + head).to(tl.int64) * 2 * padded_rows
     tl.store(stats + positions, row_lse)
@@ -106,7 +107,7 @@ def dq_kernel(
                 V,
             )
             acc = tl.dot(ddots.to(k_tile.dtype), k_tile, acc, input_precision="ieee")
-    store_tile(dq, owned, acc * scale, V.owned, V.head_dim)
+    store_gradient(dq, tiles, owned, acc * scale, V.head_dim, V)
 
 
 @triton.jit(do_not_specialize=_LENGTHS)
@@ -139,11 +140,11 @@ def dkdv_kernel(
 
     dk_acc = tl.full([V.owned, padded(V.head_dim)], 0.0, tl.float32)
     dv_acc = tl.full([V.owned, padded(V.value_dim)], 0.0, tl.float32)
-    for PARTIAL in tl.static_range(2):
+    for PARTIAL in tl.static_range(1 if V.slots else 2):  # a video tile's padded queries have an LSE of +inf
         # One loop over tiles and their query heads, so that the loads' pipeline fills only once.
-        for step in range(counts[PARTIAL] * group):
-            start = walked_start(walk, step // group, PARTIAL, V)
-            head = kv_head * group + step % group
+        for step in range(counts[PARTIAL] * (1 if V.slots else group)):
+            start, member = walked_queries(walk, step, rows, group, PARTIAL, V)
+            head = kv_head * group + member
             at = (batch, head, start, rows)
             keep = None
             if key_mask is not None:
@@ -165,5 +166,5 @@ def dkdv_kernel(
             )
             dv_acc = tl.dot(weights.to(dout_tile.dtype), dout_tile, dv_acc, input_precision="ieee")
             dk_acc = tl.dot(ddots.to(q_tile.dtype), q_tile, dk_acc, input_precision="ieee")
-    store_tile(dk, owned, dk_acc * scale, V.owned, V.head_dim)
-    store_tile(dv, owned, dv_acc, V.owned, V.value_dim)
+    store_gradient(dk, tiles, owned, dk_acc * scale, V.head_dim, V)
+    store_gradient(dv, tiles, owned, dv_acc, V.value_dim, V)

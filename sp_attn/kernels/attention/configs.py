@@ -37,6 +37,8 @@ class Variant:
     softcap: bool
     exact_tanh: bool
     negative_scale: bool
+    slots: int  # per video tile, if the walks are `TileLists`; 0 for `BandTiles`
+    interpreted: bool
 
 
 # A row serves calls whose padded head dim and value dim add up to at most its key. On Hopper, two programs of
@@ -47,6 +49,8 @@ _HOPPER = {
     384: Launches(Launch(128, 64, 8, 3), Launch(128, 32, 8, 3), Launch(128, 32, 8, 3)),
     512: Launches(Launch(128, 64, 8, 2), Launch(128, 32, 8, 3), Launch(64, 64, 8, 2)),
 }
+# By slots per video tile, at head dim 128. Longer steps hide the reading of the lists.
+_HOPPER_LISTED_DKDV = {64: Launch(64, 64, 4, 3), 256: Launch(128, 64, 8, 3)}
 # These fit the 99 KiB of shared memory of an L40 or a GeForce card. They have not run on such a GPU.
 _COMPACT = {
     128: Launches(Launch(128, 64, 4, 3), Launch(128, 64, 8, 2), Launch(64, 64, 4, 2)),
@@ -74,3 +78,11 @@ def choose_launches(arch: int | None, dtype: torch.dtype, width: int) -> Launche
         if width <= limit:
             return launches
     raise ValueError("the Triton kernels take head dims up to 256; choose another backend")
+
+
+def choose_listed_launches(arch: int | None, dtype: torch.dtype, width: int, slots: int) -> Launches:
+    """For walks over video tiles of `slots` tokens, which a kernel's tile must not straddle."""
+    launches = choose_launches(arch, dtype, width)
+    if (arch, width) == (90, 256):
+        launches = launches._replace(dkdv=_HOPPER_LISTED_DKDV[slots])
+    return Launches(*(x._replace(owned=min(x.owned, slots), walked=min(x.walked, slots)) for x in launches))

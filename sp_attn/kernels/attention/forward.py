@@ -8,7 +8,8 @@ In the rare case that a later logit is too far above that peak, the program star
 import triton
 import triton.language as tl
 
-from sp_attn.kernels.attention.operands import load_key_mask, load_owned, load_tile, padded, store_tile
+from sp_attn.kernels.attention.operands import load_key_mask, load_owned, load_tile, padded
+from sp_attn.kernels.attention.results import store_output
 from sp_attn.kernels.attention.scores import LN_2, tanh
 from sp_attn.kernels.attention.walk import open_walk, visible, walked_start
 
@@ -108,7 +109,7 @@ def forward_kernel(
     k: tl.tuple,
     v: tl.tuple,
     out: tl.tuple,
-    lse: tl.tensor,  # [batch, heads, rows], dense
+    lse: tl.tensor,  # [batch, heads, tokens], dense
     tiles: tl.tuple,
     key_mask: tl.tensor,  # or None; with a mask, `v` is `Strided`
     mask_batch: tl.int64,
@@ -155,7 +156,5 @@ def forward_kernel(
         peak, total, acc = _fold(state, q_tile, sources, mask_row, factors, walk, 0, full, False, V)
         divisor = total
 
-    store_tile(out, owned, acc * tl.where(total == 0, 0.0, 1 / divisor)[:, None], V.owned, V.value_dim)
-    positions = row_start + tl.arange(0, V.owned)
-    row_lse = (peak + tl.log2(total)) * LN_2
-    tl.store(lse + (batch * heads + head).to(tl.int64) * rows + positions, row_lse, positions < rows)
+    acc *= tl.where(total == 0, 0.0, 1 / divisor)[:, None]
+    store_output(out, lse, tiles, owned, heads, acc, (peak + tl.log2(total)) * LN_2, V)

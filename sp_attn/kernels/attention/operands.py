@@ -81,6 +81,13 @@ def store_tile(x: tl.tuple, at: tl.tuple, tile: tl.tensor, TILE: tl.constexpr, D
 
 
 @triton.jit
+def token_addresses(x: tl.tuple, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """The addresses [tokens, DIM] of any tokens of a `Strided` tensor. `tokens` is a column, or a single one."""
+    base = x.base + batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride
+    return base + tokens.to(tl.int64) * x.token_stride + tl.arange(0, DIM)[None, :]
+
+
+@triton.jit
 def load_key_mask(mask_row: tl.tensor, start: tl.tensor, keys: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     positions = start + tl.arange(0, TILE)
     return tl.load(mask_row + positions, positions < keys, other=0) != 0
