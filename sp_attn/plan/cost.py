@@ -107,7 +107,7 @@ class CostModel:
         kv_bytes = held * self.kv_bytes * max(span(share.kv_heads) for share in shares)
         peak = self._peak_bytes(shares, kv_bytes, stages)
         # A soft maximum: a host that only just keeps ahead of the device often does not.
-        return Estimate(math.sqrt(math.hypot(device**2, host**2)), compute, kv_bytes, peak)
+        return Estimate((device**8 + host**8) ** (1 / 8), compute, kv_bytes, peak)
 
     def _parcel_bytes(self, share: Share) -> tuple[float, float]:
         """Of a wave's inputs and its output."""
@@ -126,9 +126,8 @@ class CostModel:
             peak = max(sum(outputs) + in_stages, sum(outputs) * min(len(shares), 2))
         if self.sizes.backward:  # what is kept, the gradients, and their sums and messages
             kept = (sum(inputs) + sum(outputs)) * (self.degree > 1)
-            peak = max(
-                peak, kept + sum(outputs) + sum(inputs) + max(inputs) * (widening if stages else 2) + 2 * in_stages
-            )
+            in_stages = 2 * in_stages + kv_bytes * (stages > 1 or self.degree > 1)
+            peak = max(peak, kept + sum(outputs) + sum(inputs) + max(inputs) * (widening if stages else 2) + in_stages)
         return int(peak)
 
     def _part(self, share: Share) -> float:
