@@ -11,6 +11,7 @@ settings, from the environment:
 
 import argparse
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -24,6 +25,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+TORCHRUN_REPORT = re.compile(r"^E\d{4} .*elastic/multiprocessing/api\.py", re.MULTILINE)  # long, and without the cause
 GRACE = 35  # seconds: torchrun gives its ranks 30 before it kills them, and nothing else can
 STOPPING = threading.Event()
 
@@ -96,7 +98,8 @@ def report(outcomes: list[Outcome], results: Path) -> bool:
     for outcome in failed:
         if outcome.verdict != "NOT RUN":
             log = results / f"{outcome.name}.log"
-            print(f"\n--- the end of {log}", *log.read_text(errors="replace").splitlines()[-20:], sep="\n")
+            own_output = TORCHRUN_REPORT.split(log.read_text(errors="replace"))[0]
+            print(f"\n--- from {log}", *own_output.splitlines()[-20:], sep="\n")
     summary = "\n".join([*map(str, outcomes), f"{len(outcomes) - len(failed)} of {len(outcomes)} parts passed"])
     (results / "summary.txt").write_text(summary + "\n")
     print(f"\n{summary}; logs are in {results}")

@@ -105,7 +105,7 @@ def _validated(settings: Settings, group: Group, call: Arguments) -> Request:
     if request is None:
         request = describe(settings.options, group, call._replace(cu_seqlens=boundaries))
         if len(_VALID) >= _MOST_REMEMBERED:
-            _VALID.clear()  # cheaper than keeping an order of use; programs have a cache of their own
+            _VALID.pop(next(iter(_VALID)), None)  # the oldest, which is cheaper than keeping an order of use
         if signature is not None:
             _VALID[signature] = request
     return request

@@ -17,6 +17,7 @@ ALLOWED_SKIPS = (
     r".*the same on every device",
     # It is for a backend or a build that was not required, since those that were have been found.
     *(rf"{re.escape(backend.label)}: .*" for backend in ALL_BACKENDS),
+    r"needs the \w+ backend",
     r"needs a GPU with TRT-LLM's kernels|needs FMHA v2 on a Hopper GPU|needs a Blackwell GPU",
     # It compares with another project's kernel.
     r"could not import 'fastvideo_kernel'.*",

@@ -25,7 +25,7 @@ from tests.distributed.harness import (
     every_strategy,
     needs_ranks,
 )
-from tests.distributed.wrapping import assert_causal_attention, draw, out_and_gradients
+from tests.distributed.wrapping import assert_attention, draw, out_and_gradients
 
 pytestmark = needs_ranks(1, 2, 4, 8)
 
@@ -138,7 +138,7 @@ def test_rotary_positions_of_streams_sharded_separately(device, strategy):
     layout, (q, k, v, dout) = Layout.concat(Layout.contiguous(8), Layout.contiguous(8)), draw((4, 4), 0, length=16)
     shards = [*(rotated(layout.shard(x), layout.positions()) for x in (q, k)), layout.shard(v), layout.shard(dout)]
     got = out_and_gradients(SPAttention(causal=True, **strategy), *(x.to(device) for x in shards), layout)
-    assert_causal_attention(got, [rotated(q, torch.arange(16)), rotated(k, torch.arange(16)), v, dout], layout)
+    assert_attention(got, [rotated(q, torch.arange(16)), rotated(k, torch.arange(16)), v, dout], layout)
 
 
 @needs_ranks(2)
