@@ -239,6 +239,12 @@ def test_an_expert_without_a_curve_stays_dense(attention_calls):
     assert [options.skip_softmax is not None for options, _ in attention_calls] == [True, True, False, False]
 
 
+def test_a_bad_curve_is_reported_with_its_expert():
+    pipe = tiny.pipeline("wan", calibrated(build("wan"), 2.0, 1.0), calibrated(build("wan"), "n/a", 1.0))
+    with pytest.raises(ValueError, match=r"config\.json of transformer_2.*prefill\.a must be a finite number"):
+        parallelize(pipe, skip_softmax=SkipSoftmax(target_sparsity=0.5))
+
+
 def test_mask_free_pipelines():
     names = ("WanPipeline", "WanVACEPipeline", "FluxPipeline", None)
     assert [default_backend.is_mask_free(name) for name in names] == [True, True, False, False]

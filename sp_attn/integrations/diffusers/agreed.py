@@ -12,7 +12,7 @@ _RESIDUAL_CHANNELS = slice(None, None, 64)
 def agreed_fields(model: nn.Module, arguments: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     """The inputs, and whatever else decides which messages a rank sends in the forward and the backward."""
     inputs = dict(field for name, value in arguments.items() for field in _flattened(name, value))
-    fields = {
+    fields: dict[str, Any] = {
         "model": type(model).__name__,
         "autocast": torch.is_autocast_enabled(device.type) and str(torch.get_autocast_dtype(device.type)),
         "gradients enabled": torch.is_grad_enabled(),

@@ -36,7 +36,7 @@ class ParallelModel:
         self._skip, self._sparse = skipping.controls, options.get("sparse")
         check_options(model, family, group, {**options, "skip_softmax": self._skip})
         attention_modules = self._survey()
-        self._options = {**options, "skip_softmax": None, "sparse": None, "check": False}
+        self._options: dict[str, Any] = {**options, "skip_softmax": None, "sparse": None, "check": False}
         self._check = StepCheck(group, options)
         self._is_mask_free = pipeline is not None and is_mask_free(type(pipeline).__name__)
         unit = family.timestep_unit
@@ -136,13 +136,13 @@ class ParallelModel:
         elif self._is_mask_free and self._family.order and options.get("backend", "auto") == "auto":
             options["backend"] = mask_free_backend(model, device, group)
         build = partial(SPAttention, group, **options)
-        timestep = self._clock and self._clock.time(arguments.get("timestep"))
+        timestep = self._clock.time(arguments.get("timestep")) if self._clock else None
         fields.update(agreed_fields(model, arguments, device))
         fields["dtypes of the weights"] = {str(p.dtype) for p in self._layers[0].module.parameters()}
         fields["backend of this forward"] = options.get("backend", "auto")
         fields["layers that skip"] = self._skip, [layer.name for layer in self._layers if layer.skips]
         fields["time of the skip-softmax gate"] = None if timestep is None else float(timestep)
-        skipping = self._skip and build(skip_softmax=self._skip)
+        skipping = build(skip_softmax=self._skip) if self._skip else None
         return Step(Streams(self._family, self._group), build, build(), skipping, timestep)
 
     @torch.compiler.disable

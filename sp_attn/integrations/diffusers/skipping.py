@@ -48,7 +48,10 @@ def skipping_by_expert(experts: Mapping[str, Any], controls: Any) -> dict[str, E
 def _calibration(name: str, model: Any) -> SkipCalibration:
     """diffusers keeps the keys of `config.json` that it does not know in the model's config."""
     section = getattr(model, "config", {}).get(SECTION)
-    curves = SkipCalibration.load({SECTION: section}).by_expert.values()
+    try:
+        curves = SkipCalibration.load({SECTION: section}).by_expert.values()
+    except ValueError as error:
+        raise ValueError(f"in the config.json of {name or type(model).__name__}, {error}") from None
     names = [name] if name in EXPERTS else EXPERTS  # a model on its own may be either expert
     return SkipCalibration({expert: curve for curve in curves for expert in names})
 
