@@ -1,5 +1,6 @@
 """`ShardedKVCache`: one layer's keys and values, spread over the ranks."""
 
+import zlib
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple, Self
@@ -42,6 +43,7 @@ class ShardedKVCache:
     def __init__(self, group: GroupLike = None) -> None:
         self._group = GroupRef(group)
         self._contents: Contents | None = None
+        self._reorders = 0  # a digest of them, for the ranks to compare
 
     @property
     def seq_len(self) -> int:
@@ -55,7 +57,7 @@ class ShardedKVCache:
 
     def reset(self) -> None:
         """Forget all tokens and free their memory."""
-        self._contents = None
+        self._contents, self._reorders = None, 0
 
     def crop(self, n: int) -> None:
         """Keep the first `n` tokens."""
@@ -77,10 +79,10 @@ class ShardedKVCache:
         batch = contents.k.shape[0]
         if not all(0 <= index < batch for index in order):
             raise ValueError(f"indices must be batch rows, from 0 to {batch - 1}; got {list(order)!r:.200}")
-        with torch.inference_mode(False):
-            index = torch.tensor(order, dtype=torch.int64, device=contents.k.device)
-            buffers: list[Any] = [None if x is None else x.index_select(0, index) for x in contents[2:]]
+        index = torch.tensor(order, dtype=torch.int64, device=contents.k.device)
+        buffers: list[Any] = [None if x is None else x.index_select(0, index) for x in contents[2:]]
         self._contents = Contents(contents.placement, contents.rows, *buffers)
+        self._reorders = zlib.crc32(repr(order).encode(), self._reorders)
 
     def __copy__(self) -> Self:
         return deepcopy(self)  # two caches on one buffer would write over each other's tokens
@@ -134,6 +136,13 @@ def placement_of(cache: ShardedKVCache, size: int) -> Placement:
     return cache._contents.placement if cache._contents else contiguous(0, size)
 
 
+def summary(cache: ShardedKVCache) -> str:
+    """Differs among ranks that have not appended, cropped and reordered alike."""
+    if cache._contents is None:
+        return "empty"
+    return cache._contents.placement.summary + (f", reordered ({cache._reorders:08x})" if cache._reorders else "")
+
+
 def appended(
     cache: ShardedKVCache, group: Group, arriving: Placement, k: Tensor, v: Tensor, key_mask: Tensor | None
 ) -> Contents:
@@ -148,13 +157,13 @@ def appended(
     def extended(buffer: Tensor | None, x: Tensor) -> Tensor:
         start = old.rows if old else 0
         if buffer is None or buffer.shape[1] < rows or buffer.shape[2] != x.shape[2]:
-            with torch.inference_mode(False):  # or it could not be written outside that mode
-                larger = x.new_empty(x.shape[0], rows + rows // _SPARE_PART + _SPARE_ROWS, *x.shape[2:])
+            larger = x.new_empty(x.shape[0], rows + rows // _SPARE_PART + _SPARE_ROWS, *x.shape[2:])
             larger[:, :start] = True if buffer is None else buffer[:, :start]  # tokens from before the first mask
             buffer = larger
         x = tokens.move(x.detach(), arriving, new, group)
         if rows > start:
-            buffer.narrow(1, start, rows - start).copy_(x)
+            with torch.inference_mode():  # a buffer that was made or copied in this mode can be written in no other
+                buffer.narrow(1, start, rows - start).copy_(x)
         return buffer
 
     k, v = extended(old and old.k, k), extended(old and old.v, v)

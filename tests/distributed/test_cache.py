@@ -2,6 +2,7 @@
 
 import copy
 import random
+from itertools import groupby
 
 import pytest
 import torch
@@ -188,6 +189,17 @@ def test_each_rank_holds_its_share(device, layout):
 
 
 @needs_ranks(1, 2)
+def test_appending_moves_the_cache_only_when_its_spare_room_is_used_up(device):
+    attention, cache, homes = SPAttention(causal=True), ShardedKVCache(), []
+    for layout in (Layout.zigzag(256), *[Layout.replicated(4)] * 32):
+        x = layout.shard(torch.zeros(1, layout.seq_len, 1, HEAD_DIM, dtype=DTYPE, device=device))
+        attention(x, x, x, layout, cache=cache)
+        homes.append((cache._contents.k.data_ptr(), cache._contents.v.data_ptr()))
+    assert len(set(homes[:17])) == 1, "a quarter more tokens must fit in place"
+    assert len(list(groupby(homes))) == 2
+
+
+@needs_ranks(1, 2)
 def test_a_refused_call_appends_nothing_and_a_copy_goes_its_own_way(device):
     talk = Conversation(device)
     talk.say(Layout.zigzag(9))
@@ -203,8 +215,9 @@ def test_a_refused_call_appends_nothing_and_a_copy_goes_its_own_way(device):
     for error, message, inputs, arguments in refusals:
         with pytest.raises(error, match=message):
             talk.attention(*inputs, layout, cache=talk.cache, **arguments)
-    other = copy.copy(talk.cache)
     with torch.inference_mode():
+        other = copy.copy(talk.cache)
+        talk.reorder([1, 0])
         talk.say(layout)
     talk.attention(q, k, k, layout, cache=other)
     talk.say(layout)

@@ -48,8 +48,9 @@ def test_chunks_under_every_strategy(strategy):
         {**BATCH, "use_cache": False},
         {"input_ids": tokens(1, 4).repeat(1, 3), "prompt_lookup_num_tokens": 4},
         {"inputs_embeds": torch.randn(1, 9, 32, generator=torch.Generator().manual_seed(0))},
+        {"input_ids": tokens(1, 9), "guidance_scale": 2.0, "negative_prompt_ids": tokens(1, 5, seed=1)},
     ],
-    ids=["one token", "chunks of one", "beams", "no cache", "speculation", "embeddings"],
+    ids=["one token", "chunks of one", "beams", "no cache", "speculation", "embeddings", "guidance"],
 )
 def test_ways_to_generate(settings):
     assert_generates_alike(*pair(), **settings)
@@ -69,6 +70,15 @@ def test_sampling_follows_the_first_rank(own_seeds):
     before = torch.manual_seed(RANK * own_seeds).get_state()
     assert torch.equal(model.generate(**settings), expected)
     assert torch.equal(torch.get_rng_state(), before if own_seeds and RANK else advanced)
+
+
+def test_sampling_with_a_parallelized_assistant():
+    def sampled(model, assistant, seed):
+        torch.manual_seed(seed)
+        return model.generate(tokens(1, 9), assistant_model=assistant, do_sample=True, max_new_tokens=4)
+
+    (stock, model), (stock_assistant, assistant) = pair("Mistral"), pair("Mistral", config={"seed": 1})
+    assert torch.equal(sampled(model, assistant, RANK), sampled(stock, stock_assistant, 0))
 
 
 def test_a_passed_cache_fills_in_place_and_carries_a_second_turn():

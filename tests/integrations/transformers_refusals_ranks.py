@@ -1,5 +1,7 @@
 """What cannot be exact raises on every rank. Runs on every rank of a torchrun launch."""
 
+import pickle
+
 import pytest
 import torch
 import transformers
@@ -46,8 +48,10 @@ def test_unknown_models():
         def forward(self, input_ids):
             return super().forward(input_ids).logits.cumsum(1)
 
-    config = build().config
-    for model in (Custom(config), transformers.LlamaForSequenceClassification(config)):
+    config, patched, local_attention = build().config, build(), build()
+    patched.forward = lambda **_: None  # as libraries of fused losses do
+    local_attention.model.layers[1].self_attn = torch.nn.MultiheadAttention(32, 4)
+    for model in (Custom(config), transformers.LlamaForSequenceClassification(config), patched, local_attention):
         with pytest.raises(UnsupportedError, match="not known to be exact"):
             parallelize(model)
     with pytest.raises(UnsupportedError, match=r"\(conv\).*recurrent"):
@@ -107,6 +111,7 @@ def test_changes_after_parallelize():
     [
         ({"cache_implementation": "static"}, "StaticCache"),
         ({"cache_implementation": "paged"}, "paged"),
+        ({"cache_implementation": "offloaded"}, "offloaded"),
         ({"max_time": 9.0}, "own clock"),
         ({"position_ids": packed((5, 7))}, "one document a row"),
     ],
@@ -115,6 +120,14 @@ def test_changes_after_parallelize():
 def test_generation_settings(settings, message):
     with pytest.raises(UnsupportedError, match=message):
         pair()[1].generate(IDS, max_new_tokens=2, **settings)
+
+
+def test_continuous_batching_and_pickling():
+    _, model = pair()
+    with pytest.raises(UnsupportedError, match="continuous batching"):
+        model.generate_batch(IDS.tolist())
+    with pytest.raises(UnsupportedError, match="save_pretrained"):
+        pickle.dumps(model)
 
 
 def test_caches():
@@ -174,3 +187,34 @@ def test_other_disagreements():
         model(IDS)
     with pytest.raises(UnsupportedError if RANK == 1 else RankMismatchError, match="attention weights"):
         model(IDS, output_attentions=RANK == 1)
+
+
+@torch.no_grad()
+def test_ranks_that_reorder_their_caches_differently():
+    _, model = pair()
+    cache = cache_of(model(IDS))
+    cache.reorder_cache(torch.tensor([RANK % 2, 0]))
+    with pytest.raises(RankMismatchError, match="reordered"):
+        model(IDS[:, :1], **passed(model, cache))
+
+
+def test_a_rank_that_leaves_generate_alone_takes_the_others_along():
+    def fails(ids, scores):
+        return scores if RANK or ids.shape[1] < 13 else 1 / 0
+
+    def stops(ids, scores):
+        return torch.full((len(ids),), RANK == 0)
+
+    def chooses(ids, scores):
+        return scores.roll(RANK, 1)
+
+    stock, model = pair(timeout=30)
+    with pytest.raises(RankMismatchError if RANK else ZeroDivisionError, match="division by zero"):
+        model.generate(IDS, max_new_tokens=4, logits_processor=[fails])
+    with pytest.raises(RankMismatchError, match="has ended"):
+        model.generate(IDS, max_new_tokens=4, stopping_criteria=[stops])
+    with pytest.raises(RankMismatchError, match="has ended"):
+        model.generate(IDS, max_new_tokens=1, logits_processor=[chooses])
+    with pytest.raises(RankMismatchError if RANK else UnsupportedError, match="one document a row"):
+        model.generate(IDS, max_new_tokens=1, position_ids=packed((12,) if RANK else (5, 7)))
+    assert torch.equal(model.generate(IDS, max_new_tokens=2), stock.generate(IDS, max_new_tokens=2))

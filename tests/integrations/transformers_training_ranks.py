@@ -20,6 +20,7 @@ from tests.integrations.transformers_models import (
     averaged,
     build,
     device,  # noqa: F401
+    from_first_rank,
     gradients,
     left_padded,
     packed,
@@ -173,6 +174,24 @@ def test_embeddings_tuples_and_the_bare_decoder():
     embeds = stock.model.embed_tokens(IDS).detach()
     assert_close(*(m(inputs_embeds=embeds, use_cache=False, return_dict=False) for m in (model, stock)))
     assert_close(*(m.model(IDS, None, None, use_cache=False, return_dict=False) for m in (model, stock)))
+    assert_close(*(m.model(IDS, labels=IDS, logits_to_keep=1).last_hidden_state for m in (model, stock)))
+
+
+def test_wrapped_embeddings():
+    stock, model = pair()
+    inner = model.model.embed_tokens
+    model.model.embed_tokens = torch.nn.Sequential(inner)
+    model.model.embed_tokens.weight = inner.weight  # all that an adapter's wrapper shows
+    assert_trains_alike(stock, model, input_ids=IDS, labels=IDS)
+
+
+def test_a_saved_model_loads_as_a_stock_one(tmp_path_factory):
+    stock, model = pair()
+    folder = from_first_rank(lambda: tmp_path_factory.mktemp("model"))
+    if RANK == 0:
+        model.save_pretrained(folder)
+    torch.distributed.barrier()
+    assert_close(type(stock).from_pretrained(folder)(IDS, labels=IDS).logits, stock(IDS).logits)
 
 
 def test_autocast():

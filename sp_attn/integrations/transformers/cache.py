@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
-from sp_attn import ShardedKVCache
+from sp_attn import ShardedKVCache, kv_cache
 from sp_attn.comm.group import GroupLike
 from sp_attn.errors import UnsupportedError
 
@@ -93,10 +93,10 @@ def unfilled(layers: int) -> DynamicCache:
 def length_of(cache: Any, layers: int) -> int:
     """Refuses a cache that is neither ours nor an empty default one."""
     if type(cache) is not DynamicCache or cache.offloading:
+        kind = "offloaded DynamicCache" if type(cache) is DynamicCache else type(cache).__name__
         raise UnsupportedError(
-            f"a parallelized model spreads its cache over the ranks, which a static, quantized, offloaded or custom "
-            f"cache ({type(cache).__name__}) cannot be. Pass no cache_implementation, and no cache or an empty "
-            "DynamicCache()."
+            f"a parallelized model spreads its cache over the ranks, which it cannot do with this {kind}. Pass no "
+            "cache_implementation, and either no cache or an empty DynamicCache()."
         )
     length = cache.get_seq_length()
     if length and (len(cache.layers) != layers or not isinstance(cache.layers[0], ShardedLayer)):
@@ -122,6 +122,10 @@ def check_past(cache: DynamicCache, valid: Tensor) -> None:
             "attention_mask differs on the cached tokens from the mask that they were cached with, which the cache "
             "keeps. Pass the earlier mask, extended by the new tokens."
         )
+
+
+def summary(cache: DynamicCache) -> str:
+    return kv_cache.summary(cache.layers[0].shards)
 
 
 def record(cache: DynamicCache, valid: Tensor) -> None:

@@ -1,5 +1,7 @@
 """Which models are accepted. Code outside attention that mixed tokens or counted them would be silently wrong."""
 
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from sp_attn.errors import UnsupportedError
@@ -25,11 +27,19 @@ def require_supported(model: Any) -> None:
             f"{name} has layers that are not full or sliding-window attention ({', '.join(other_layers) or 'state'}). "
             "A recurrent, linear-attention, convolution or chunked layer would see only this rank's tokens."
         )
-    # A subclass is as good as its parent while it keeps the forward; FSDP makes one.
-    author = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
     classes = [f"{family}ForCausalLM" for family in FAMILIES]
-    if author.__name__ not in classes or not author.__module__.startswith("transformers.models."):
+    _require_stock_forward(model, f"one of Transformers' {', '.join(classes)}", classes)
+    layers = model.base_model.layers
+    for module in (model.base_model, *layers, *(layer.self_attn for layer in layers if hasattr(layer, "self_attn"))):
+        _require_stock_forward(module, "the stock layers, which may be wrapped after parallelize")
+
+
+def _require_stock_forward(module: Any, remedy: str, classes: Sequence[str] = ()) -> None:
+    """Goes by the function, so a subclass that keeps it passes (FSDP makes one), and a patched class does not."""
+    forward = inspect.unwrap(module.forward)
+    source, name = getattr(forward, "__module__", ""), getattr(forward, "__qualname__", repr(forward))
+    if not source.startswith("transformers.models.") or (classes and name.removesuffix(".forward") not in classes):
         raise UnsupportedError(
-            f"the forward of {author.__module__}.{author.__name__} is not known to be exact on a shard of the tokens. "
-            f"Use one of Transformers' {', '.join(classes)}, or call SPAttention in the model's own layers."
+            f"the forward of {type(module).__name__} ({source}.{name}) is not known to be exact on a shard of the "
+            f"tokens. Use {remedy}, or call SPAttention in layers of your own."
         )

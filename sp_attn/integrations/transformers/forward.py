@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from sp_attn.integrations.transformers import cache
+from sp_attn.integrations.transformers.generation import settle
 from sp_attn.integrations.transformers.inputs import Inputs, setting
 from sp_attn.integrations.transformers.step import CACHE_NAMES, Step
 
@@ -17,12 +18,18 @@ from sp_attn.integrations.transformers.step import CACHE_NAMES, Step
 def of_language_model(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The stock forward hands the step on to the decoder and the loss."""
     inputs = _by_name(stock, args, kwargs)
-    return stock(**inputs, sp_attn_step=_begin(model, inputs))
+    try:
+        return stock(**inputs, sp_attn_step=_begin(model, inputs))
+    except Exception as error:
+        settle(error)
+        raise
 
 
 def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     inputs = _by_name(stock, args, kwargs)
-    step = inputs.pop("sp_attn_step", None) or _begin(decoder, inputs)
+    step = inputs.pop("sp_attn_step", None)
+    if step is None:  # called on its own, when a decoder has no loss and no logits
+        step = _begin(decoder, {**inputs, "labels": None, "logits_to_keep": 0})
     # The stock code gets no cache and no mask: attention takes both from the step.
     local = {name: value for name, value in inputs.items() if name not in (*CACHE_NAMES, "attention_mask")}
     local[step.tokens_name] = step.layout.shard(inputs[step.tokens_name])

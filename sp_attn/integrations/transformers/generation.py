@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -11,8 +11,31 @@ from sp_attn import Layout
 from sp_attn.comm.group import GroupRef
 from sp_attn.errors import UnsupportedError
 
+_SETTLED = "_sp_attn_settled"
+
 
 def generate_in_step(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return _generate(model, stock, args, kwargs)
+    except Exception as error:
+        settle(error)  # an assistant's generate() runs inside another's
+        raise
+
+
+def settle(error: Exception) -> None:
+    """Keep generate() from reporting an error: the other ranks have it already, or are in a collective."""
+    vars(error)[_SETTLED] = True
+
+
+def refuse_continuous_batching(*_: Any, **__: Any) -> NoReturn:
+    raise UnsupportedError(
+        "a parallelized model cannot use continuous batching or its paged cache, which each rank would schedule by "
+        "itself. Call generate() on a left-padded batch, without cache_implementation."
+    )
+
+
+def _generate(model: Any, stock: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The ranks meet at the end too, where one that stops or fails alone finds the others at their next forward."""
     state = model._sp_attn_state
     with state.check.step() as fields:
         arguments = {**dict(zip(inspect.signature(stock).parameters, args, strict=False)), **kwargs}
@@ -21,7 +44,16 @@ def generate_in_step(model: Any, stock: Callable[..., Any], /, *args: Any, **kwa
         if state.group.resolve().size > 1:
             for device in dict.fromkeys((torch.device("cpu"), model.device)):  # sampling happens where the ids are
                 stack.enter_context(_random_state_of_first_rank(device, model.device, state.group))
-        return stock(*args, **kwargs)
+        try:
+            outputs = stock(*args, **kwargs)
+        except Exception as error:
+            if _SETTLED in vars(error):
+                raise
+            with state.check.step():
+                raise
+    with state.check.step() as fields:
+        fields["generate() has ended, with the tokens"] = getattr(outputs, "sequences", outputs)
+    return outputs
 
 
 def _settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -33,8 +65,6 @@ def _settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     settings.update({name: value for name, value in arguments.items() if hasattr(model.generation_config, name)})
     if settings.get("max_time") is not None:
         raise UnsupportedError("max_time would stop each rank by its own clock; use max_new_tokens")
-    if settings.get("cache_implementation") == "paged":
-        raise UnsupportedError("a parallelized model cannot use a paged cache; drop cache_implementation")
     return {name: value for name, value in settings.items() if value is not None and not name.startswith("_")}
 
 

@@ -46,6 +46,7 @@ def _install(model: Any, state: State) -> None:
     _wrap(model, "forward", forward.of_language_model)
     _wrap(model.base_model, "forward", forward.of_decoder)
     _wrap(model, "generate", generation.generate_in_step)
+    _wrap(model, "init_continuous_batching", generation.refuse_continuous_batching)
 
 
 def _own_config(model: Any) -> None:

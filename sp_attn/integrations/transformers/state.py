@@ -1,6 +1,6 @@
 """What `parallelize` keeps on a model."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 from sp_attn import Layout, SPAttention
 from sp_attn.comm.group import GroupLike, GroupRef
@@ -21,8 +21,14 @@ class State:
         self.group = GroupRef(group)
         self.check = StepCheck(group, options)
         self.last_layout: Layout | None = None
-        self._options = {**options, "check": False}
+        self._options = options
         self._modules: dict[tuple, SPAttention] = {}  # one per kind of layer in the model
+
+    def __deepcopy__(self, _: dict) -> "State":
+        return State(self.group.group, self._options)
+
+    def __reduce__(self) -> NoReturn:  # pickle would bring back the stock forward
+        raise UnsupportedError("a parallelized model cannot be pickled; save it with save_pretrained() or state_dict()")
 
     def attention(self, window: int | None, scale: float | None, softcap: float | None) -> SPAttention:
         """`window` counts the query's own token, as Transformers does."""
@@ -34,7 +40,7 @@ class State:
                 window_size=(-1 if window is None else window - 1, -1),
                 softmax_scale=scale,
                 softcap=softcap or 0.0,
-                **self._options,
+                **{**self._options, "check": False},
             )
         return self._modules[kind]
 

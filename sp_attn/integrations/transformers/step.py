@@ -55,7 +55,7 @@ class Step:
         self._choose_cache(inputs, stock_caches, gradients, layers)
 
         if self.is_sharded and self.tokens_name == "input_ids":
-            checks.check_ids("input_ids", tokens, model.get_input_embeddings().num_embeddings)
+            checks.check_ids("input_ids", tokens, model.config.vocab_size)
         self.positions = self.layout.shard(positions).to(tokens.device)
         self.last_position = int(positions.max())
         self.key_mask = None if valid.all() else self.layout.shard(valid).to(tokens.device)
@@ -67,7 +67,7 @@ class Step:
             "documents": self.cu_seqlens,
             "labels": self.targets and self.targets.ids,
             "num_items_in_batch": self.targets and float(self.targets.divisor),
-            "cached tokens": self.past if self.fills_cache else None,
+            "cache": cache.summary(self.cache) if self.past else self.fills_cache,
             "gradients": gradients,
             "training mode": model.training,
             "gradient checkpointing": checkpoints,
