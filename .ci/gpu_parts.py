@@ -52,13 +52,18 @@ def read_parts(path: Path, results: Path, backends: str) -> list[Part]:
     pytest = ["-m", "pytest", "-q", "--maxfail=10", "-p", "no:cacheprovider", f"--require-gpu={backends}"]
     parts = []
     for family, entry in table.items():
-        if entry.keys() - {"ranks"} not in ({"pytest"}, {"python"}):
-            raise ValueError(f"[{family}] takes either pytest or python, and may have ranks; it has {list(entry)}")
+        if entry.keys() - {"ranks"} not in ({"pytest"}, {"python"}) and entry.keys() != {"pytest", "shares"}:
+            raise ValueError(
+                f"[{family}] takes either pytest or python, and may have ranks or, with pytest, shares; "
+                f"it has {list(entry)}"
+            )
         program, text = (pytest, entry["pytest"]) if "pytest" in entry else ([], entry["python"])
-        for ranks in entry.get("ranks", [None]):
-            name = f"{family}-{ranks}" if ranks else family
-            launcher = [*TORCHRUN, f"--nproc-per-node={ranks}"] if ranks else []
+        shares = entry.get("shares", 0)
+        for number in entry.get("ranks") or range(1, shares + 1) or [None]:
+            name = f"{family}-{number}" if number else family
+            launcher = [*TORCHRUN, f"--nproc-per-node={number}"] if "ranks" in entry else []
             words = [word.replace("{results}", str(results)).replace("{name}", name) for word in shlex.split(text)]
+            words += ["--share", str(number), str(shares)] if shares else []
             parts.append(Part(family, name, [sys.executable, *launcher, *program, *words]))
     return parts
 

@@ -33,7 +33,7 @@ def gpu_job(results, *parts, **settings):
 
 
 def test_the_job_fails_where_torch_sees_no_gpu(tmp_path):
-    result = gpu_job(tmp_path, "triton")
+    result = gpu_job(tmp_path, "triton-2")
     assert result.returncode == 1
     assert "do not run on a GPU here" in result.stdout and "0 of 1 parts passed" in result.stdout
 
@@ -65,7 +65,7 @@ def test_an_unknown_part_or_a_bad_setting_is_named(made_up_job):
 @pytest.fixture
 def pretend_h100(monkeypatch):
     monkeypatch.setattr(machine, "devices", lambda: {torch.device("cuda", 0): "H100"})
-    monkeypatch.setattr(machine, "_arch", lambda device: 90)
+    monkeypatch.setattr(machine, "arch_of", lambda device: 90)
 
 
 def test_a_gpu_without_fa3_is_refused(pretend_h100, monkeypatch):
