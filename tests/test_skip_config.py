@@ -149,6 +149,13 @@ def test_checkpoint_without_a_whole_curve(config):
     assert calibration.for_layer(LAYER) is None
 
 
+def test_ignored_layers_are_kept_without_a_curve():
+    group = {"algorithm": "skip_softmax", "ignore": ["blocks.1.*"]}
+    calibration = SkipCalibration.load({"config_groups": {"group_0": group}})
+    assert not calibration and calibration.for_layer("transformer.blocks.0.attn1") is None
+    assert [calibration.ignores(f"transformer.blocks.{block}.attn1") for block in (0, 1)] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("layer", "ignored"),
     [

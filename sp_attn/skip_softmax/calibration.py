@@ -19,9 +19,13 @@ FIRST_EXPERT, SECOND_EXPERT = EXPERTS = ("transformer", "transformer_2")
 class Curve(NamedTuple):
     """One expert's `factor = a * exp(b * sparsity)`, and the patterns of the layers that it leaves dense."""
 
-    a: float
-    b: float
+    a: float | None  # None where the checkpoint has patterns alone
+    b: float | None
     ignore: tuple[str, ...] = ()
+
+    @property
+    def pair(self) -> tuple[float, float] | None:
+        return None if self.a is None or self.b is None else (self.a, self.b)
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,12 @@ class SkipCalibration:
         return cls({expert: curve for expert, curve in curves.items() if curve is not None})
 
     def __bool__(self) -> bool:
-        return bool(self.by_expert)
+        return any(curve.pair for curve in self.by_expert.values())
 
     def for_layer(self, name: str) -> tuple[float, float] | None:
         """The `(a, b)` of a layer such as `transformer.blocks.3.attn1`; None if ignored or uncalibrated."""
         curve = self._curve_over(name)
-        return None if curve is None or self.ignores(name) else (curve.a, curve.b)
+        return None if curve is None or self.ignores(name) else curve.pair
 
     def ignores(self, name: str) -> bool:
         """Whether the layer's expert lists it, or a module above it, under `ignore`."""
@@ -95,13 +99,13 @@ def _find_curve(config: Node) -> Curve | None:
         raise ValueError(f"{scale.key}.formula is {formula!r}; only {FORMULA!r} is supported")
     pair = scale.child("coefficients") if scale.child("coefficients").fields else scale.child("prefill")
     a, b = pair.fields.get("a"), pair.fields.get("b")
-    if a is None or b is None:
-        return None
     ignore = group.fields.get("ignore")
     if ignore is None:
         ignore = ()
     if not isinstance(ignore, list | tuple) or not all(isinstance(pattern, str) for pattern in ignore):
         raise ValueError(f"{group.key}.ignore must be a list of layer name patterns; got {ignore!r}")
+    if a is None or b is None:
+        return Curve(None, None, tuple(ignore)) if ignore else None
     return Curve(*checked_curve(pair.key, a, b), tuple(ignore))
 
 

@@ -36,8 +36,7 @@ def skipping_by_expert(experts: Mapping[str, Any], controls: Any) -> dict[str, E
     for name, calibration in calibrations.items():
         own: SkipSoftmax | None = controls
         if controls.needs_calibration and calibration:
-            curve = next(iter(calibration.by_expert.values()))
-            own = replace(controls, calibration=(curve.a, curve.b))
+            own = replace(controls, calibration=next(iter(calibration.by_expert.values())).pair)
         elif controls.needs_calibration and any(calibrations.values()):
             warnings.warn(f"{name} has no skip-softmax calibration in its config, so it stays dense", stacklevel=3)
             own = None
