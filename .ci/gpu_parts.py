@@ -1,7 +1,7 @@
 """Run the parts of the GPU job, each with a log and a time limit. Exits with 1 unless all pass.
 
 settings, from the environment:
-  PYTHON    the interpreter to use as it is (default: make sets up .venv)
+  PYTHON    the interpreter to use as it is (default: make sets up .venv-gpu)
   JOBS      parts at a time (default: 1; with more, the benchmark's timings mean nothing)
   TIMEOUT   seconds for each part (default: 1200)
   RESULTS   folder for logs, summary.txt and the benchmark's JSON (default: build/gpu)

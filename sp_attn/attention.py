@@ -10,13 +10,14 @@ from sp_attn.admission import Settings, admit, backward_check, begin
 from sp_attn.cached_call import attend_with_cache, with_cached_keys
 from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.compiled import attend_in_graph, recipe_of
+from sp_attn.dtypes import autocast_device, follow_autocast
 from sp_attn.explanation import Explanation, explain
 from sp_attn.kv_cache import ShardedKVCache
 from sp_attn.layout import Layout
 from sp_attn.links import Links
 from sp_attn.options import Options, flag, timeout_seconds
 from sp_attn.request import Arguments
-from sp_attn.runners.autograd import autocast_device, run
+from sp_attn.runners.autograd import run
 from sp_attn.skip_softmax import SkipSoftmax
 from sp_attn.video_sparse import VideoSparse
 
@@ -75,7 +76,7 @@ class SPAttention(torch.nn.Module):
     ) -> Any:
         """q, k and v are [batch, local tokens, heads, head_dim]. Returns `out`, or `(out, lse)`."""
         if autocast := autocast_device(q):
-            q, k, v, gate = _cast(autocast, q, k, v, gate)
+            q, k, v, gate = follow_autocast(autocast, q, k, v, gate)
         call = Arguments(
             q, k, v, layout, kv_layout, key_mask, cu_seqlens, sinks, gate, cache, timestep, tag, return_lse
         )
@@ -101,7 +102,7 @@ class SPAttention(torch.nn.Module):
         """The plan for the same call. With a layout, one rank may ask alone; without one, all must."""
         call = Arguments(q, k, v, layout, traced_gradients=None, **arguments)
         if autocast := autocast_device(q):
-            q, k, v, gate = _cast(autocast, q, k, v, call.gate)
+            q, k, v, gate = follow_autocast(autocast, q, k, v, call.gate)
             call = call._replace(q=q, k=k, v=v, gate=gate)
         group = self._settings.group.resolve()
         request = admit(self._settings, group, call, check=False)
@@ -118,13 +119,3 @@ class SPAttention(torch.nn.Module):
 
 
 _ARGUMENT_NAMES = frozenset(("group", *(SPAttention.__init__.__kwdefaults__ or ())))
-
-
-def _cast(device: str, *inputs: Any) -> list[Any]:
-    """Follow autocast as PyTorch's own attention does. Anything invalid is left for `describe` to name."""
-
-    def cast(x: Tensor) -> Tensor:
-        eligible = isinstance(x, Tensor) and x.is_floating_point() and x.dtype != torch.float64
-        return x.to(torch.get_autocast_dtype(device)) if eligible else x
-
-    return [cast(x) for x in inputs]

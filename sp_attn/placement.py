@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, chain, pairwise
 
+from sp_attn.limits import Limit
 from sp_attn.ranges import Range, Ranges, count, split_evenly, union
 
 
@@ -83,6 +84,7 @@ def from_ranges(ranges_per_rank: tuple[Ranges, ...], size: int) -> Placement:
 
 
 def concat(segments: Sequence[Placement]) -> Placement:
+    Limit.RANGES.check(sum(len(ranges) for segment in segments for ranges in segment.owned))
     offsets = list(accumulate((segment.length for segment in segments), initial=0))
 
     def joined(ranges_per_segment: Iterable[Ranges]) -> Ranges:

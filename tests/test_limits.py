@@ -43,6 +43,11 @@ def test_beyond_a_limit_is_refused(call, message):
         call()
 
 
+def test_the_ranges_of_joined_layouts_add_up():
+    with pytest.raises(UnsupportedError, match="2,113,536 ranges in a layout"):
+        placement.concat([placement.contiguous(2**14, 2**14)] * 129)
+
+
 def test_too_many_ranks_are_refused(monkeypatch):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 4097)

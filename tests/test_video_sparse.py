@@ -104,8 +104,23 @@ def test_tiled_tensors_with_junk_in_their_padding(device, case):
 def test_the_cpu_takes_any_dtype_and_head_dim(dtype):
     inputs = random_inputs(128, 192, CPU, dtype, dim=10, heads=(2, 2))
     arguments = [64, 20], [7, 64, 50], 2, SMALL
-    with torch.autocast("cpu", torch.float16):  # must not reach the selection, which the backward repeats
-        results = run_tiled(inputs, *arguments)
+    oracle.assert_accurate(run_tiled(inputs, *arguments), inputs, *tiles_and_choice(inputs, *arguments))
+
+
+def test_the_cpu_follows_autocast_and_runs_inside_compiled_code():
+    inputs, arguments = random_inputs(128, 192, CPU, torch.bfloat16, dim=8), ([64, 20], [7, 64, 50], 2, SMALL)
+    with torch.autocast("cpu", torch.bfloat16):
+        compiled = torch.compile(lambda *tensors: video_sparse_attn(*tensors) * 1, backend="eager")
+        out, *gradients = run_tiled([x.float() for x in inputs[:2]] + inputs[2:], *arguments, compiled)
+    assert out.dtype == torch.bfloat16
+    results = [out, *(x.bfloat16() for x in gradients)]
+    oracle.assert_accurate(results, inputs, *tiles_and_choice(inputs, *arguments))
+
+
+def test_a_scaled_loss_does_not_overflow_in_a_tiles_sum(device):
+    inputs, arguments = random_inputs(256, 512, device, torch.float16, gated=False), ([256], [256, 200], 1, LARGE)
+    out, *gradients, _ = run_tiled([*inputs[:4], inputs[4].fill_(1) * 256], *arguments)
+    results = [out, *(x / 256 for x in gradients), None]
     oracle.assert_accurate(results, inputs, *tiles_and_choice(inputs, *arguments))
 
 

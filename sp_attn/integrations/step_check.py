@@ -12,6 +12,7 @@ from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.options import flag, timeout_seconds
 
 _PRIME = 2**31 - 1
+_SCRAMBLERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)  # odd, and large enough to wrap around
 
 
 class StepCheck:
@@ -54,8 +55,10 @@ def _printed(value: Any) -> str:
 
 
 def _checksum(x: Tensor) -> int:
-    """Of the bits and their order. Integer sums are exact, so equal tensors agree on any device. One sync."""
+    """Of the bits and their order. Integer sums wrap exactly, so equal tensors agree on any device. One sync."""
     flat = x.detach().clone(memory_format=torch.contiguous_format).view(-1)  # one element may have any stride
     words = flat.view(torch.int16 if flat.element_size() > 1 else torch.uint8)
-    weights = torch.arange(len(words), device=x.device).remainder_(65521).add_(1)
+    weights = torch.arange(1, len(words) + 1, device=x.device)
+    for multiplier in _SCRAMBLERS:  # with weights linear in the place, padding masks would often collide
+        weights.mul_(multiplier).bitwise_xor_(weights >> 29)
     return int(weights.mul_(words).sum()) % _PRIME

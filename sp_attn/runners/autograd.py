@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from sp_attn import capture
+from sp_attn.dtypes import autocast_device
 from sp_attn.errors import UnsupportedError
 from sp_attn.runners import ulysses
 from sp_attn.runners.program import Program
@@ -62,17 +63,6 @@ def _advise_on_memory(error: RuntimeError, program: Program) -> None:
     """The error keeps its type, so that callers' handlers still catch it. The CPU's allocator has none of its own."""
     if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
         error.args = (f"{error}\n{program.memory_advice()}",)
-
-
-def autocast_device(x: Any) -> str | None:
-    """The type of x's device if autocast is on there. It must be off inside, where it would round our fp32 sums."""
-    if not isinstance(x, Tensor):
-        return None
-    if x.is_cuda or x.is_cpu:
-        device = "cuda" if x.is_cuda else "cpu"
-    elif not torch.amp.is_autocast_available(device := x.device.type):
-        return None
-    return device if torch.is_autocast_enabled(device) else None
 
 
 def _aligned(x: Tensor) -> Tensor:

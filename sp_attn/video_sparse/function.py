@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from sp_attn import capture
 from sp_attn.checks import integer, integers
+from sp_attn.dtypes import autocast_device, follow_autocast
 from sp_attn.errors import UnsupportedError
 from sp_attn.kernels.sparse.tiling import Tiling
 from sp_attn.kernels.tables import await_uploads, upload
@@ -37,6 +38,11 @@ def video_sparse_attn(
     `block_size` is the tile's shape, where n means (n, n, n). A `topk` above the number of key tiles keeps
     them all. `compress_attn_weight` is the gate of the coarse branch, shaped like q; None means 1.
     """
+    if torch.compiler.is_compiling():  # it reads the sizes on the host
+        arguments = variable_block_sizes, q_variable_block_sizes, topk, block_size, compress_attn_weight
+        return torch.compiler.disable(video_sparse_attn)(q, k, v, *arguments)
+    if autocast := autocast_device(q):
+        q, k, v, compress_attn_weight = follow_autocast(autocast, q, k, v, compress_attn_weight)
     slots = _slots(block_size)
     _check_tensors(q, k, v, compress_attn_weight)
     tilings = (

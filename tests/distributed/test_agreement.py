@@ -16,6 +16,7 @@ from sp_attn import (
     UnsupportedError,
     VideoSparse,
 )
+from sp_attn.integrations.step_check import StepCheck
 from tests.distributed.harness import (
     DTYPE,
     RANK,
@@ -136,6 +137,19 @@ def test_a_refusal_in_one_ranks_backward_is_quoted(device):
 class Step:
     def __init__(self, time):
         self.time = torch.tensor(time)
+
+
+def test_a_models_step_compares_inputs_by_value_and_counts_forwards(device):
+    def forward(check, lengths):
+        with check.step() as fields:
+            fields["mask"] = torch.arange(32, device=device) < torch.tensor(lengths, device=device)[:, None]
+
+    check = StepCheck(None, {})
+    forward(check, (9, 13))
+    with pytest.raises(RankMismatchError, match="mask: "):
+        forward(check, (24, 7) if ODD_ONE else (9, 13))  # a checksum that is linear in the place finds these equal
+    with pytest.raises(RankMismatchError, match=r"step \(forwards of this model so far\)"):
+        forward(StepCheck(None, {}) if ODD_ONE else check, (9, 13))
 
 
 def test_a_tag_is_checked_by_value_even_without_check(device):

@@ -175,7 +175,7 @@ def test_errors_reach_every_rank(device):
 @on_cpu
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [({"tag": {"step": 1}}, "tag must be an int"), ({"gate": HOLES}, "gate belongs"), ({"layout": 8}, "be a Layout")],
+    [({"tag": {"step": 1}}, "tag must be an int"), ({"gate": 1}, "be a Tensor"), ({"layout": 8}, "be a Layout")],
 )
 def test_what_a_graph_cannot_carry_is_refused(device, arguments, message):
     with pytest.raises(Exception, match=message):  # the compiler wraps the error in one of its own

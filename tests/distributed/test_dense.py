@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from sp_attn import Layout, SPAttention
+from tests import oracle
 from tests.distributed.harness import (
     ON_GPU,
     RANK,
@@ -116,6 +117,17 @@ def test_an_empty_batch(device, strategy):
 def test_error_does_not_grow_with_the_ring(device):
     case = Case(Layout.contiguous(2048 if ON_GPU else 1024), {"strategy": "ring"}, heads=(1, 1), dtype=torch.bfloat16)
     check(case, device)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs CUDA")
+def test_error_does_not_grow_with_a_ring_of_8192_tokens(device):
+    layout, generator = Layout.contiguous(8192), torch.Generator(device).manual_seed(0)
+    q, k, v = torch.randn(3, 1, 8192, 8, 128, generator=generator, dtype=torch.bfloat16, device=device)
+    out = SPAttention(strategy="ring")(*map(layout.shard, (q, k, v)), layout)[:, ::8]
+    q = layout.shard(q)[:, ::8]
+    visible = torch.ones(q.shape[1], 8192, dtype=torch.bool, device=device)
+    exact = oracle.plain_attention(q.double(), k.double(), v.double(), visible)[0]
+    assert (out - exact).norm() <= 2 * (oracle.sdpa(q, k, v, visible) - exact).norm()
 
 
 @needs_ranks(3, 4, 6, 8)

@@ -14,8 +14,8 @@ from sp_attn.backends.base import Kernel
 from sp_attn.comm.group import Transfer
 from sp_attn.runners import program
 from sp_attn.runners.lanes import TwoLanes
-from tests.distributed.harness import ON_GPU, RANK, forced_grain, needs_ranks
-from tests.distributed.wrapping import LENGTH, assert_attention, draw, out_and_gradients
+from tests.distributed.harness import ON_GPU, RANK, SIZE, Case, forced_grain, needs_ranks
+from tests.distributed.wrapping import LENGTH, assert_attention, check_wrapped, draw, out_and_gradients
 
 on_gpu = pytest.mark.skipif(not ON_GPU, reason="needs CUDA")
 REPEATS = 200
@@ -115,6 +115,21 @@ def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch):
     assert pipeline.causal or "catch_up" in seen
     assert torch.stack(differs).nonzero().flatten().tolist() == []
     assert_attention(expected[0][True], wholes[0], layout, pipeline.documents, pipeline.causal)
+
+
+@on_gpu
+@needs_ranks(4, 8)
+def test_a_ring_on_two_streams_with_a_key_mask_and_sinks(device, monkeypatch):
+    def second_call(block):
+        return lambda *arguments, **named: [block(*arguments, **named) for _ in range(2)][1]
+
+    monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
+    strategy = {"strategy": "hybrid", "ulysses_degree": 2} if SIZE == 8 else {"strategy": "ring"}
+    holes = (torch.arange(LENGTH) % 3 > 0).unsqueeze(0)
+    case = Case(Layout.contiguous(LENGTH), strategy, key_mask=holes, sinks=True, grain=(2, False))
+    with around_each_step(disturbance(device, random.Random(RANK))) as seen:
+        check_wrapped(case, device, second_call)
+    assert "catch_up" in seen
 
 
 @pytest.mark.parametrize("pipeline", [*PIPELINES, HYBRID])

@@ -9,6 +9,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from sp_attn import Layout, SPAttention, UnsupportedError, planning
+from sp_attn.runners import program
 from tests.distributed.harness import DTYPE, ON_GPU, SIZE, assert_values, counting_inputs, forced_grain, needs_ranks
 from tests.distributed.wrapping import LENGTH, assert_attention, draw, out_and_gradients
 
@@ -87,9 +88,12 @@ def graph_and_stream():
 
 
 @on_gpu
-@each_strategy
-def test_a_cuda_graph_replays_on_new_values_after_its_plan_left_the_cache(device, strategy):
-    attention, layout = SPAttention(causal=True, **strategy), Layout.zigzag(LENGTH)
+@pytest.mark.parametrize(
+    "strategy", [*STRATEGIES, pytest.param({"strategy": "ring", "causal": False}, marks=needs_ranks(4))], ids=str
+)
+def test_a_cuda_graph_replays_on_new_values_after_its_plan_left_the_cache(device, strategy, monkeypatch):
+    monkeypatch.setattr(program, "_STAGGERED_WORK", 0)  # the full ring takes two streams, for the first time in capture
+    attention, layout = SPAttention(**{"causal": True, **strategy}), Layout.zigzag(LENGTH)
     inputs = [layout.shard(x).to(device) for x in draw(HEADS, 0)]
     step, replayed = partial(out_and_gradients, attention, *inputs, layout), {}
     with graph_and_stream() as (graph, stream):
@@ -106,7 +110,7 @@ def test_a_cuda_graph_replays_on_new_values_after_its_plan_left_the_cache(device
             replayed[seed] = [x.clone() for x in results]
         del litter
     for seed, got in replayed.items():
-        assert_attention(got, draw(HEADS, seed), layout)
+        assert_attention(got, draw(HEADS, seed), layout, causal=strategy.get("causal", True))
 
 
 @on_gpu

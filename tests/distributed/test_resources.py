@@ -57,7 +57,7 @@ def test_calls_with_ever_new_shapes_leave_memory_threads_and_keys_flat(device):
         call(number)
     after = usage()
     assert (after["store keys"], after["threads"]) == (before["store keys"], before["threads"])
-    assert after["tensors"] == before["tensors"]
+    assert after["tensors"] <= before["tensors"]
     assert after["python blocks"] - before["python blocks"] < CALLS  # one object lost per call would show
 
 

@@ -24,7 +24,7 @@ class GatedOutput(NamedTuple):
 
 class PooledGradient(NamedTuple):
     gradient: Strided
-    dmeans: Strided  # the gradient of each video tile's mean
+    dmeans: Strided  # the gradient of each video tile's mean, divided by its slots
 
 
 @triton.jit
@@ -98,7 +98,7 @@ def store_gradient(
         batch, head, start, _ = at
         tokens, live = slot_tokens(tiles, start, V.owned, V.slots)
         dmean = tl.load(token_addresses(x.dmeans, batch, head, start // V.slots, DIM)).to(tl.float32)
-        share = dmean / tl.load(tiles.sizes + start // V.slots)
+        share = dmean * V.slots / tl.load(tiles.sizes + start // V.slots)
         store_tokens(x.gradient, batch, head, tokens, live, values + share)
     else:
         store_tile(x, at, values, V.owned, DIM)

@@ -47,6 +47,8 @@ def _pool_kernel(
         size = tl.load(tiling.sizes + tile)
         # The host checks a tensor of sizes once, and cannot see one that is spoilt in place later.
         total = tl.div_rn(total, tl.where((size > 0) & (size <= SLOTS), size.to(tl.float32), float("nan")))
+    else:
+        total /= SLOTS  # the sum itself could overflow fp16
     tl.store(token_addresses(pooled, batch, head, tile, DIM), total.to(pooled.base.dtype.element_ty))
 
 
@@ -76,7 +78,7 @@ def tile_and_pool(x: Tensor, tiling: Tiling) -> tuple[Tensor, Tensor]:
 def split_dout(
     dout: Tensor, tiling: Tiling, gate: Tensor | None, coarse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The gradients of the fine branch's output in tiles, of the coarse branch's, and of the gate."""
+    """The gradients of the fine branch's output in tiles, of the coarse branch's over the slots, and of the gate."""
     if gate is None:
         return *_pool(dout, tiling, None, False), None
     dgate = gate.new_empty(gate.shape)
