@@ -7,6 +7,7 @@ Without --model, a tiny random Llama continues the prompt's bytes with noise.
 """
 
 import argparse
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -28,16 +29,17 @@ def main() -> None:
     device = init_world(timeout_s=600)  # init_process_group, over NCCL or gloo
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     if arguments.model:
-        tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-        model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
+        tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)
+        model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=dtype)
     else:
         torch.manual_seed(0)  # the same weights on every rank
         tokenizer = ByT5Tokenizer(extra_ids=0)
-        sizes = {"vocab_size": len(tokenizer), "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
-        model = AutoModelForCausalLM.from_config(LlamaConfig(**sizes, num_attention_heads=2), dtype=dtype)
+        sizes: Any = {"vocab_size": len(tokenizer), "hidden_size": 128, "intermediate_size": 256}
+        config = LlamaConfig(**sizes, num_hidden_layers=2, num_attention_heads=2)
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype)
     model = parallelize(model.to(device).eval())
 
-    cache = DynamicCache()  # passed only to read its size below
+    cache: Any = DynamicCache()  # passed only to read its size below
     ids = model.generate(
         **tokenizer(arguments.prompt, return_tensors="pt").to(device),
         past_key_values=cache,

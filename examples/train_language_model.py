@@ -7,6 +7,7 @@ The data are packed documents that count upwards from a random token. Without --
 """
 
 import argparse
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,11 +19,11 @@ from sp_attn.bench.world import init_world
 from sp_attn.integrations.transformers import parallelize
 
 
-def load(name: str | None) -> torch.nn.Module:
+def load(name: str | None) -> Any:
     if name:
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     torch.manual_seed(0)  # the same weights on every rank
-    sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes: Any = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     return AutoModelForCausalLM.from_config(LlamaConfig(**sizes, num_attention_heads=2))
 
 

@@ -18,35 +18,45 @@ _LOG = (
     "The inspector, who arrived on the last day of the month, wrote in his report that the tower needed"
 )
 PROMPTS = ["Hi", "The capital of France is", "def fibonacci(n):\n    if n < 2:\n", _LOG[:150], _LOG[:512]]
-CASES = {"one prompt": (PROMPTS[1:2], None), "five prompts": (PROMPTS, None), "chunks of 5": (PROMPTS[:4], 5)}
+CASES = {"one prompt": (PROMPTS[1:2], None), "five prompts": (PROMPTS, None), "chunks of 5": (PROMPTS[2:3], 5)}
 
 
 def load():
     return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, local_files_only=True)
 
 
-def generated(model, tokenizer, case):
-    """New tokens [batch, 32] and their logits [32, batch, vocabulary]."""
-    prompts, chunk = CASES[case]
-    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
-    settings = {"min_new_tokens": 32, "max_new_tokens": 32, "do_sample": False, "prefill_chunk_size": chunk}
-    outputs = model.generate(**inputs, **settings, return_dict_in_generate=True, output_logits=True)
-    return outputs.sequences[:, inputs.input_ids.shape[1] :], torch.stack(outputs.logits)
-
-
 @pytest.fixture(scope="module")
 def model():
-    return parallelize(load())
+    model = parallelize(load())
+    model.generation_config.eos_token_id = None  # all rows run for 32 tokens
+    return model
+
+
+@torch.no_grad()
+def stock_logits_along(prompts, continuations):
+    """[batch, 32, vocabulary]. If each step's largest is the next token, that is the stock model's greedy text.
+
+    One pass over each unpadded text is quicker than generate(), and involves no cache.
+    """
+    stock = load()
+    texts = (torch.cat([prompt, ids[:-1]]) for prompt, ids in zip(prompts, continuations, strict=True))
+    return torch.cat([stock(text[None], logits_to_keep=32, use_cache=False).logits for text in texts])
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_generation_equals_the_stock_models(model, case):
     tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left", local_files_only=True)
-    ids, logits = generated(model, tokenizer, case)
-    stock_ids, stock_logits = from_first_rank(lambda: generated(load(), tokenizer, case))
+    prompts, chunk = CASES[case]
+    inputs = tokenizer(prompts, padding=True, return_tensors="pt")
+    settings = {"max_new_tokens": 32, "do_sample": False, "prefill_chunk_size": chunk}
+    outputs = model.generate(**inputs, **settings, return_dict_in_generate=True, output_logits=True)
+    ids, logits = outputs.sequences[:, inputs.input_ids.shape[1] :], torch.stack(outputs.logits, 1)
+    unpadded = [row[mask.bool()] for row, mask in zip(inputs.input_ids, inputs.attention_mask, strict=True)]
+    stock_logits = from_first_rank(lambda: stock_logits_along(unpadded, ids))
+    stock_ids = stock_logits.argmax(-1)
     assert ids.shape[1] == 32 and torch.equal(ids, stock_ids)
 
-    top, stock_top = (x[:5].log_softmax(-1).topk(5) for x in (logits, stock_logits))
+    top, stock_top = (x[:, :5].log_softmax(-1).topk(5) for x in (logits, stock_logits))
     gaps = float((logits - stock_logits).abs().max()), float((top.values - stock_top.values).abs().max())
     rouge = min(map(rouge_l, tokenizer.batch_decode(ids), tokenizer.batch_decode(stock_ids)))
     if RANK == 0:

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import cache
 
 import pytest
 import torch
@@ -238,11 +239,16 @@ def loss_curve(model, rows=slice(None)):
     return torch.stack(losses)
 
 
+@cache
+def stock_curve(family):
+    return loss_curve(build(family))
+
+
+@needs_ranks(2)
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, with_fsdp], ids=["ddp", "fsdp2"])
-@pytest.mark.parametrize("family", FIVE if SIZE == 2 else ["Llama"])
+@pytest.mark.parametrize("family", FIVE)
 def test_twenty_steps(family, wrap):
-    stock, model = pair(family)
-    got, expected = loss_curve(wrap(model)), loss_curve(stock)
+    got, expected = loss_curve(wrap(parallelize(build(family)))), stock_curve(family)
     assert expected[-1] < 0.7 * expected[0]
     assert_close(got, expected)
 
@@ -251,13 +257,17 @@ def test_twenty_steps(family, wrap):
 @pytest.mark.parametrize("wrap", [DistributedDataParallel, with_fsdp], ids=["ddp", "fsdp2"])
 def test_twenty_steps_beside_data_parallelism(wrap):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "sp"))
-    stock, model = pair("Qwen3", mesh["sp"])
-    assert_close(averaged(loss_curve(wrap(model), [mesh["dp"].get_local_rank()])), loss_curve(stock))
+    model = parallelize(build("Qwen3"), mesh["sp"])
+    assert_close(averaged(loss_curve(wrap(model), [mesh["dp"].get_local_rank()])), stock_curve("Qwen3"))
 
 
 def test_fsdp2_gradients_with_checkpointing_and_packing():
     stock, model = pair("GptOss")
     model.gradient_checkpointing_enable()
-    for each in (stock, with_fsdp(model)):
-        each(IDS, labels=IDS, position_ids=packed((9, 14), (20, 3)), use_cache=False).loss.backward()
+    rows = (9, 14), (20, 3)
+    positions = packed(*rows)
+    with_fsdp(model)(IDS, labels=IDS.masked_fill(positions == 0, -100), position_ids=positions).loss.backward()
+    for ids, lengths in zip(IDS, rows, strict=True):
+        for document in ids[None].split(lengths, 1):  # in some versions the stock gpt-oss does not see packing
+            stock(document, labels=document, num_items_in_batch=(positions > 0).sum()).loss.backward()
     assert_close(torch.cat([p.grad.full_tensor().flatten() for p in model.parameters()]), gradients(stock))

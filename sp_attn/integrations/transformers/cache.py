@@ -112,7 +112,7 @@ def open_for(cache: DynamicCache | None, layers: int, group: GroupLike) -> Dynam
     return cache
 
 
-def check_past(cache: DynamicCache, valid: Tensor) -> None:
+def check_past(cache: Any, valid: Tensor) -> None:
     """`valid` is the mask of the cached and the new tokens."""
     remembered = cache.layers[0].valid
     if len(remembered) != len(valid):
@@ -124,11 +124,11 @@ def check_past(cache: DynamicCache, valid: Tensor) -> None:
         )
 
 
-def summary(cache: DynamicCache) -> str:
+def summary(cache: Any) -> str:
     return kv_cache.summary(cache.layers[0].shards)
 
 
-def record(cache: DynamicCache, valid: Tensor) -> None:
+def record(cache: Any, valid: Tensor) -> None:
     cache.layers[0].valid = valid  # one copy serves all layers
     for layer in cache.layers:
         layer.rows = len(valid)

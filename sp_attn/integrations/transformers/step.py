@@ -19,6 +19,10 @@ CACHE_NAMES = ("cache", "past_key_values")  # by version of Transformers
 class Step:
     """Travels to the layers as a keyword argument, which checkpointing replays. FSDP would copy a dataclass."""
 
+    layout: Layout
+    cache: Any  # what the forward returns as its cache
+    fills_cache: bool
+
     def __init__(self, model: Any, state: State, inputs: Inputs) -> None:
         """Collective."""
         self.state = state
@@ -34,7 +38,7 @@ class Step:
         self.tokens_name, tokens = checks.tokens_of(inputs)
         batch, length = tokens.shape[:2]
         layers = model.config.num_hidden_layers
-        self.cache: Any = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
+        self.cache = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
         self.past = 0 if self.cache is None else cache.length_of(self.cache, layers)
         mask = inputs.get("attention_mask")
         self.valid = checks.valid_tokens(mask, batch, self.past + length)
