@@ -12,7 +12,7 @@ from sp_attn.checks import document_boundaries
 from sp_attn.comm import agreement, tokens
 from sp_attn.comm.group import Group, GroupRef
 from sp_attn.errors import UnsupportedError
-from sp_attn.kv_cache import cache_signature, placement_of
+from sp_attn.kv_cache import cache_signature, summary
 from sp_attn.layout import Layout, placement_in
 from sp_attn.options import Options
 from sp_attn.placement import from_lengths
@@ -46,7 +46,7 @@ def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Req
                 "the ranks exchange their lengths on the host; pass Layout.contiguous(seq_len) or Layout.from_lengths"
             )
         request = _validated(settings, group, call)
-        agreed = _agreed_fields(request, call, group) if check else {}
+        agreed = _agreed_fields(request, call) if check else {}
     except Exception as error:
         agreement.report_failure(group, error, settings.timeout)
         raise
@@ -148,7 +148,7 @@ def _tensor_signature(x: Tensor) -> Hashable:
     return x.shape, x.dtype, x.device, type(x)
 
 
-def _agreed_fields(request: Request, call: Arguments, group: Group) -> dict[str, str]:
+def _agreed_fields(request: Request, call: Arguments) -> dict[str, str]:
     """Everything that must be the same on all ranks, by the name that an error gives it."""
     form, (forward, backward, _) = request.form, request.selection
     return {
@@ -167,7 +167,7 @@ def _agreed_fields(request: Request, call: Arguments, group: Group) -> dict[str,
         "cu_seqlens": agreement.printed(request.boundaries),
         "sinks": "None" if call.sinks is None else "given",
         "gate": "given" if form.has_gate else "None",
-        "cache": placement_of(call.cache, group.size).summary if form.has_cache else "None",
+        "cache": summary(call.cache) if form.has_cache else "None",
         "requires_grad": call.gradients() or "no gradients",
         "timestep": "None" if call.timestep is None else f"{float(call.timestep):.6g}",
         "skip_softmax active": str(form.skipping),

@@ -66,7 +66,7 @@ DIFFERENCES = [
     ("sinks", "given", {"sinks": torch.zeros(4)}),
     ("return_lse", "True", {"return_lse": True}),
     ("sparse", "VideoSparse.*", {"options": {"sparse": VideoSparse((1, 1, LENGTH), topk=1)}}),
-    ("cache", "0 tokens.*", {"cache": ShardedKVCache()}),
+    ("cache", "empty", {"cache": ShardedKVCache()}),
     ("tag", "7", {"tag": 7}),
 ]
 
@@ -110,6 +110,14 @@ def test_caches_that_differ_are_named_and_nothing_is_appended(device):
     with pytest.raises(RankMismatchError, match=rf"cache: {LENGTH} tokens.*; {LENGTH - 1} tokens"):
         call(device, cache=cache)
     assert cache.seq_len == LENGTH - ODD_ONE
+
+
+def test_caches_that_were_reordered_differently_are_named(device):
+    cache = ShardedKVCache()
+    call(device, batch=2, cache=cache)
+    cache.reorder([0, int(ODD_ONE)])
+    with pytest.raises(RankMismatchError, match=r"cache: .*reordered"):
+        call(device, batch=2, cache=cache)
 
 
 @pytest.mark.parametrize("layout", [Layout.contiguous, None])

@@ -71,6 +71,10 @@ def test_running_out_of_memory_names_strategies_that_do_need_less(device, backwa
         out = SPAttention(**options)(x, x, x, layout)
         return torch.autograd.grad(out, x, x) if backward else out
 
+    def peak(**options):
+        """The profiler misses what gloo's threads free, so a sample can only be too high."""
+        return min(peak_bytes(partial(step, **options), device) for _ in range(7))
+
     def exhaust(*_):
         torch.empty(2**50, dtype=torch.uint8, device=device)
 
@@ -81,6 +85,6 @@ def test_running_out_of_memory_names_strategies_that_do_need_less(device, backwa
         step(strategy="gather")
     advised = re.findall(r"strategy='(\w+)'(?:, ulysses_degree=(\d+))?", str(raised.value).split("need less")[1])
     options = [{"strategy": name, "ulysses_degree": int(degree) if degree else None} for name, degree in advised]
-    failed, *others = (peak_bytes(partial(step, **named), device) for named in [{"strategy": "gather"}, *options])
+    failed, *others = (peak(**named) for named in [{"strategy": "gather"}, *options])
     assert others
     assert max(others) < failed
