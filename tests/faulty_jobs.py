@@ -22,7 +22,8 @@ from sp_attn.bench.world import init_world
 from tests.launching import free_ports
 
 START_TIMEOUT = 150  # seconds for all ranks to start and to compile their kernels
-TIMEOUT = 5  # the group's from then on
+# The group's from then on. On a GPU that many processes share, a healthy exchange can take seconds.
+TIMEOUT = 30 if torch.cuda.device_count() else 5  # counting devices, unlike using one, is safe before a fork
 EXIT_ALLOWANCE = 20  # for a process to report its error and end, on a busy machine
 WRONG_RESULT = 42
 

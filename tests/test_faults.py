@@ -13,7 +13,7 @@ from tests.launching import python
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faults")
     env = os.environ | {"OMP_NUM_THREADS": "1"}
-    result = python("-m", "tests.faulty_jobs", folder, timeout=START_TIMEOUT + 90, env=env)
+    result = python("-m", "tests.faulty_jobs", folder, timeout=START_TIMEOUT + TIMEOUT + 90, env=env)
     assert result.returncode == 0, result.stdout
     return folder
 
