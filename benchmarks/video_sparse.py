@@ -26,7 +26,7 @@ RESULTS = ("out", "dq", "dk", "dv", "dgate")
 def tile_sizes(sparse: VideoSparse) -> Tensor:
     axes = (
         [min(edge, length - start) for start in range(0, length, edge)]
-        for length, edge in zip(sparse.grid, sparse.tile, strict=True)
+        for length, edge in zip(sparse.known_grid, sparse.tile, strict=True)
     )
     return torch.tensor([math.prod(box) for box in product(*axes)], dtype=torch.int32, device="cuda")
 
@@ -59,7 +59,7 @@ def compare(sparse: VideoSparse, peer: ModuleType, heads: int, dim: int, turns: 
     kernel = RasterKernel(sparse, dim**-0.5, q.device, use_triton=True)
     *raster, raster_dout = (x.detach()[:, :, live[:, 0]].transpose(1, 2).contiguous() for x in (*leaves, dout))
     forwards["raster"] = partial(kernel.forward, *raster)
-    backwards["raster"] = partial(kernel.backward, raster_dout, *raster, *kernel.forward(*raster)[1:])
+    backwards["raster"] = partial(kernel.backward, raster_dout, *(*raster, *kernel.forward(*raster)[1:]))
 
     print(f"\nTile {sparse.tile}, {sparse.kept_tiles} of {sparse.tiles} kept")
     differences = (
