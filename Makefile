@@ -11,7 +11,7 @@ RUN := $(VENV)/bin/python -m
 .PHONY: test lint bench venv
 
 test: $(VENV)/.ready
-	$(RUN) pytest $(ARGS)
+	$(RUN) pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.ready
 	$(RUN) ruff check .

@@ -34,6 +34,7 @@ class Part(NamedTuple):
     family: str
     name: str
     command: list[str]
+    alone: bool
 
 
 class Outcome(NamedTuple):
@@ -52,6 +53,7 @@ def read_parts(path: Path, results: Path, backends: str) -> list[Part]:
     pytest = ["-m", "pytest", "-q", "--maxfail=10", "-p", "no:cacheprovider", f"--require-gpu={backends}"]
     parts = []
     for family, entry in table.items():
+        alone = entry.pop("alone", False)
         if entry.keys() - {"ranks"} not in ({"pytest"}, {"python"}) and entry.keys() != {"pytest", "shares"}:
             raise ValueError(
                 f"[{family}] takes either pytest or python, and may have ranks or, with pytest, shares; "
@@ -64,7 +66,7 @@ def read_parts(path: Path, results: Path, backends: str) -> list[Part]:
             launcher = [*TORCHRUN, f"--nproc-per-node={number}"] if "ranks" in entry else []
             words = [word.replace("{results}", str(results)).replace("{name}", name) for word in shlex.split(text)]
             words += ["--share", str(number), str(shares)] if shares else []
-            parts.append(Part(family, name, [sys.executable, *launcher, *program, *words]))
+            parts.append(Part(family, name, [sys.executable, *launcher, *program, *words], alone))
     return parts
 
 
@@ -141,7 +143,8 @@ def main() -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: STOPPING.set())
     with ThreadPoolExecutor(jobs) as pool:
-        outcomes = list(pool.map(lambda part: run(part, results, timeout), parts))
+        outcomes = list(pool.map(lambda part: run(part, results, timeout), [p for p in parts if not p.alone]))
+    outcomes += [run(part, results, timeout) for part in parts if part.alone]
     return 0 if report(outcomes, results) else 1
 
 

@@ -50,6 +50,8 @@ class GpuGuard:
     def pytest_runtest_logreport(self, report):
         self.passed += report.passed and report.when == "call"
         self.note_skip(report)
+        if report.failed:  # at once: the other ranks may now hang, and the summary never come
+            print(f"\n{report.nodeid} failed:\n{report.longreprtext[-2000:]}", flush=True)
 
     def note_skip(self, report):
         if report.skipped and not hasattr(report, "wasxfail"):

@@ -13,6 +13,9 @@ pytest_plugins = ["pytester"]
 
 PARTS = """
 version = 1
+[last]
+alone = true
+python = '''-c "assert 'hello' in open('{results}/good.log').read().splitlines()[-1]"'''
 [good]
 python = '''-c "print('hello from {name}')"'''
 [bad]
@@ -55,6 +58,11 @@ def test_a_part_that_fails_or_hangs_fails_the_job_and_the_others_still_run(made_
 def test_chosen_parts_run_side_by_side(made_up_job):
     result = made_up_job("waits", "signals", JOBS="2", TIMEOUT="20")
     assert result.returncode == 0 and "2 of 2 parts passed" in result.stdout
+
+
+def test_a_part_that_runs_alone_waits_for_the_others(made_up_job):
+    result = made_up_job("last", "good", JOBS="2")
+    assert result.returncode == 0 and result.stdout.index("good") < result.stdout.index("last")
 
 
 def test_an_unknown_part_or_a_bad_setting_is_named(made_up_job):
