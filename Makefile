@@ -11,7 +11,7 @@ RUN := $(VENV)/bin/python -m
 .PHONY: test lint bench venv
 
 test: $(VENV)/.ready
-	$(RUN) pytest -n 2 --dist loadfile $(ARGS)
+	$(RUN) pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.ready
 	$(RUN) ruff check .
@@ -25,6 +25,6 @@ venv: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) pip install --quiet '$(TORCH)'
-	$(RUN) pip install --quiet --editable '.[$(EXTRAS)]'
+	$(RUN) pip install --quiet --no-compile '$(TORCH)'
+	$(RUN) pip install --quiet --no-compile --editable '.[$(EXTRAS)]'
 	touch $@
