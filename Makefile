@@ -8,6 +8,9 @@ EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(COMMA)fa3)
 COMMA := ,
 RUN := $(VENV)/bin/python -m
 
+# Every rank of every launch would compile the sources and tests again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test lint bench venv
 
 test: $(VENV)/.ready
@@ -25,6 +28,6 @@ venv: $(VENV)/.ready
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) pip install --quiet --no-compile '$(TORCH)'
-	$(RUN) pip install --quiet --no-compile --editable '.[$(EXTRAS)]'
+	$(RUN) pip install --quiet '$(TORCH)'
+	$(RUN) pip install --quiet --editable '.[$(EXTRAS)]'
 	touch $@
