@@ -17,10 +17,9 @@ FILES = {
 }
 
 
-def run_on_ranks(ranks, names, env, selection=""):
+def run_on_ranks(ranks, names, env):
     files = [f"tests/integrations/transformers_{name}_ranks.py" for name in names]
-    options = "-q", "-x", "-p", "no:cacheprovider", "-k", selection
-    result = torchrun(ranks, "-m", "pytest", *options, *files, timeout=900, env=env)
+    result = torchrun(ranks, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, timeout=900, env=env)
     assert result.returncode == 0, result.stdout[-8000:]
     assert result.stdout.count(" passed") == ranks
 
@@ -38,10 +37,13 @@ def why_no_smollm():
     return None
 
 
-@pytest.mark.parametrize("ranks", FILES)
-def test_on_cpu_ranks(ranks, why_no_smollm):
-    selection = "not smollm or chunks" if ranks == 4 else ""  # four copies of a real model decode slowly on a CPU
-    run_on_ranks(ranks, FILES[ranks] + (() if why_no_smollm else ("smollm",)), OFFLINE, selection)
+def test_on_four_cpu_ranks():
+    """Without the real model, of which four copies decode too slowly on a few cores."""
+    run_on_ranks(4, FILES[4], OFFLINE)
+
+
+def test_on_two_cpu_ranks(why_no_smollm):
+    run_on_ranks(2, FILES[2] + (() if why_no_smollm else ("smollm",)), OFFLINE)
     if why_no_smollm:
         pytest.skip(f"only the tiny models were tested, as {why_no_smollm}")
 
