@@ -4,6 +4,7 @@ import gc
 import random
 import statistics
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -127,8 +128,8 @@ class Race:
 
         order = random.Random(0)  # a new order each round: a call's clock depends on the load before it
         with _no_garbage_collection():
-            for _ in range(rounds):
-                self._on_each_run(order.sample(everyone, len(everyone)), self._sample)
+            for turn in range(rounds):
+                self._on_each_run(order.sample(everyone, len(everyone)), self._sample, first=turn)
         if trace_folder is not None:
             self._trace(entries, trace_folder)
 
@@ -152,10 +153,13 @@ class Race:
     def _pose(self, entry: Entry, rank: int) -> None:
         self._world.rank, self._world.links = rank, LINKS[entry.link]
 
-    def _on_each_run(self, entries: Sequence[Entry], action: Callable[[Run], None]) -> None:
+    def _on_each_run(self, entries: Sequence[Entry], action: Callable[[Run], None], first: int = 0) -> None:
+        """An entry's runs start at the `first`, and wrap around."""
         for entry in entries:
             with entry.surviving_errors():
-                for run in entry.runs:
+                runs = deque(entry.runs)
+                runs.rotate(-first)
+                for run in runs:
                     self._pose(entry, run.rank)
                     action(run)
 

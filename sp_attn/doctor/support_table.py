@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
+import torch
+
 from sp_attn.backends.base import Backend, Capabilities, Feature
 
 _FEATURE_NAMES = {
@@ -14,7 +16,7 @@ _FEATURE_NAMES = {
     Feature.BACKWARD: "backward",
     Feature.DETERMINISTIC_BACKWARD: "deterministic backward",
 }
-_DTYPE_NAMES = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32", "float64": "fp64"}
+_DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 _MOST_LISTED = 16
 
 
@@ -24,15 +26,15 @@ def describe_hardware(capabilities: Capabilities) -> str:
 
 
 def describe(capabilities: Capabilities) -> dict[str, str]:
-    dtypes = (str(dtype).removeprefix("torch.") for dtype in capabilities.dtypes)
     features = {feature: _FEATURE_NAMES[feature] for feature in capabilities.features}
     if Feature.DETERMINISTIC_BACKWARD in features and capabilities.deterministic_head_dims is not None:
         features[Feature.DETERMINISTIC_BACKWARD] += f" (up to head dim {max(capabilities.deterministic_head_dims)})"
     if capabilities.sparse_head_dims is not None:
-        features[Feature.VIDEO_SPARSE] += f" (16-bit, head dims {_numbers(capabilities.sparse_head_dims)})"
+        dtypes = [dtype for dtype in capabilities.dtypes if dtype in (capabilities.sparse_dtypes or (dtype,))]
+        features[Feature.VIDEO_SPARSE] += f" ({_dtypes(dtypes)}; head dims {_numbers(capabilities.sparse_head_dims)})"
     return {
         "Hardware": describe_hardware(capabilities),
-        "dtypes": ", ".join(_DTYPE_NAMES.get(dtype, dtype) for dtype in dtypes),
+        "dtypes": _dtypes(capabilities.dtypes),
         "Head dims": _numbers(capabilities.head_dims) + _mixed_head_dims(capabilities),
         "Features": ", ".join(features.values()) or "none",
     }
@@ -50,6 +52,10 @@ def markdown(backends: Iterable[Backend]) -> str:
     ]
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _dtypes(dtypes: Iterable[torch.dtype]) -> str:
+    return ", ".join(_DTYPE_NAMES[dtype] for dtype in dtypes)
 
 
 def _archs(archs: Collection[int]) -> str:

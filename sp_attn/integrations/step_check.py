@@ -48,6 +48,11 @@ class StepCheck:
         agreement.agree(group, printed, None, self._timeout)
 
 
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """It sets the size of a layer's messages, so it belongs among the agreed fields."""
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
 def _printed(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype} {list(value.shape)} with checksum {_checksum(value):08x}"

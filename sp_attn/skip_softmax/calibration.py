@@ -27,6 +27,13 @@ class Curve(NamedTuple):
     def pair(self) -> tuple[float, float] | None:
         return None if self.a is None or self.b is None else (self.a, self.b)
 
+    def ignores(self, name: str) -> bool:
+        """`name` starts with the expert's, which a pattern may leave out."""
+        full_names = (name, name.replace("._orig_mod.", "."))  # torch.compile adds this level
+        names = {*full_names, *(full.removeprefix(f"{e}.") for full in full_names for e in EXPERTS)}
+        patterns = (*self.ignore, *(f"{pattern}.*" for pattern in self.ignore))
+        return any(fnmatchcase(spelling, pattern) for spelling in names for pattern in patterns)
+
 
 @dataclass(frozen=True)
 class SkipCalibration:
@@ -60,12 +67,7 @@ class SkipCalibration:
     def ignores(self, name: str) -> bool:
         """Whether the layer's expert lists it, or a module above it, under `ignore`."""
         curve = self._curve_over(name)
-        if curve is None:
-            return False
-        full_names = (name, name.replace("._orig_mod.", "."))  # torch.compile adds this level
-        names = {*full_names, *(full.removeprefix(f"{e}.") for full in full_names for e in EXPERTS)}
-        patterns = (*curve.ignore, *(f"{pattern}.*" for pattern in curve.ignore))
-        return any(fnmatchcase(spelling, pattern) for spelling in names for pattern in patterns)
+        return curve is not None and curve.ignores(name)
 
     def _curve_over(self, name: str) -> Curve | None:
         experts = [expert for expert in self.by_expert if f"{name}.".startswith(f"{expert}.")]

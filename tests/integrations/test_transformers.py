@@ -37,6 +37,7 @@ def why_no_smollm():
     return None
 
 
+@pytest.mark.slow
 def test_on_four_cpu_ranks():
     """Without the real model, of which four copies decode too slowly on a few cores."""
     run_on_ranks(4, FILES[4], OFFLINE)

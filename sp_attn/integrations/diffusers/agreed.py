@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sp_attn.integrations.step_check import autocast_dtype
+
 _RESIDUAL_CHANNELS = slice(None, None, 64)
 
 
@@ -14,7 +16,7 @@ def agreed_fields(model: nn.Module, arguments: Mapping[str, Any], device: torch.
     inputs = dict(field for name, value in arguments.items() for field in _flattened(name, value))
     fields: dict[str, Any] = {
         "model": type(model).__name__,
-        "autocast": torch.is_autocast_enabled(device.type) and str(torch.get_autocast_dtype(device.type)),
+        "autocast": autocast_dtype(device),
         "gradients enabled": torch.is_grad_enabled(),
     }
     if torch.is_grad_enabled():

@@ -11,48 +11,47 @@ import torch
 from torch import Tensor
 
 from sp_attn import SkipCalibration, SkipSoftmax
-from sp_attn.skip_softmax.calibration import EXPERTS, SECTION
+from sp_attn.skip_softmax.calibration import EXPERTS, FIRST_EXPERT, SECTION, Curve
 
 _USUAL_TRAINING_STEPS = 1000
+_NO_CURVE = Curve(None, None)
 
 
 class ExpertSkipping(NamedTuple):
     """How one transformer skips."""
 
     controls: SkipSoftmax | None  # None: it stays dense
-    calibration: SkipCalibration
+    curve: Curve = _NO_CURVE
+    names: tuple[str, ...] = EXPERTS  # a model on its own may be either expert
 
     def skips(self, layer: str) -> bool:
-        ignored = any(self.calibration.ignores(f"{expert}.{layer}") for expert in self.calibration.by_expert)
-        return self.controls is not None and not ignored
+        return self.controls is not None and not any(self.curve.ignores(f"{name}.{layer}") for name in self.names)
 
 
 def skipping_by_expert(experts: Mapping[str, Any], controls: Any) -> dict[str, ExpertSkipping]:
     """Controls that cannot work are passed on, for `SPAttention` to refuse."""
     if not isinstance(controls, SkipSoftmax):
-        return dict.fromkeys(experts, ExpertSkipping(controls, SkipCalibration({})))
-    calibrations = {name: _calibration(name, model) for name, model in experts.items()}
+        return dict.fromkeys(experts, ExpertSkipping(controls))
+    curves = {name: _curve(name, model) for name, model in experts.items()}
     found = {}
-    for name, calibration in calibrations.items():
+    for name, curve in curves.items():
         own: SkipSoftmax | None = controls
-        if controls.needs_calibration and calibration:
-            own = replace(controls, calibration=next(iter(calibration.by_expert.values())).pair)
-        elif controls.needs_calibration and any(calibrations.values()):
+        if controls.needs_calibration and curve.pair:
+            own = replace(controls, calibration=curve.pair)
+        elif controls.needs_calibration and any(other.pair for other in curves.values()):
             warnings.warn(f"{name} has no skip-softmax calibration in its config, so it stays dense", stacklevel=3)
             own = None
-        found[name] = ExpertSkipping(own, calibration)
+        found[name] = ExpertSkipping(own, curve, (name,) if name in EXPERTS else EXPERTS)
     return found
 
 
-def _calibration(name: str, model: Any) -> SkipCalibration:
+def _curve(name: str, model: Any) -> Curve:
     """diffusers keeps the keys of `config.json` that it does not know in the model's config."""
     section = getattr(model, "config", {}).get(SECTION)
     try:
-        curves = SkipCalibration.load({SECTION: section}).by_expert.values()
+        return SkipCalibration.load({SECTION: section}).by_expert.get(FIRST_EXPERT, _NO_CURVE)
     except ValueError as error:
         raise ValueError(f"in the config.json of {name or type(model).__name__}, {error}") from None
-    names = [name] if name in EXPERTS else EXPERTS  # a model on its own may be either expert
-    return SkipCalibration({expert: curve for curve in curves for expert in names})
 
 
 class Clock:

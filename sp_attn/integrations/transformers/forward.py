@@ -1,7 +1,6 @@
 """The forwards of a parallelized model: shard the inputs, run the stock code, and gather what was asked for."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,13 +10,13 @@ from torch import Tensor, nn
 
 from sp_attn.integrations.transformers import cache
 from sp_attn.integrations.transformers.generation import settle
-from sp_attn.integrations.transformers.inputs import Inputs, setting
+from sp_attn.integrations.transformers.inputs import Inputs, by_name, setting
 from sp_attn.integrations.transformers.step import CACHE_NAMES, Step
 
 
 def of_language_model(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The stock forward hands the step on to the decoder and the loss."""
-    inputs = _by_name(stock, args, kwargs)
+    inputs = by_name(stock, args, kwargs)
     try:
         return stock(**inputs, sp_attn_step=_begin(model, inputs))
     except Exception as error:
@@ -26,7 +25,7 @@ def of_language_model(model: Any, stock: Callable[..., Any], /, *args: Any, **kw
 
 
 def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    inputs = _by_name(stock, args, kwargs)
+    inputs = by_name(stock, args, kwargs)
     step = inputs.pop("sp_attn_step", None)
     if step is None:  # called on its own, when a decoder has no loss and no logits
         step = _begin(decoder, {**inputs, "labels": None, "logits_to_keep": 0})
@@ -45,14 +44,6 @@ def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs:
 @torch.compiler.disable
 def _begin(model: Any, inputs: Inputs) -> Step:
     return Step(model, model._sp_attn_state, inputs)
-
-
-def _by_name(function: Callable[..., Any], args: tuple, kwargs: Inputs) -> Inputs:
-    if not args:
-        return kwargs
-    signature = inspect.signature(function)
-    signature.bind(*args, **kwargs)  # refuses too many arguments, or one given twice
-    return {**dict(zip(signature.parameters, args, strict=False)), **kwargs}
 
 
 @contextmanager

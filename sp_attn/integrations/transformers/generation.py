@@ -1,6 +1,5 @@
 """The stock generate(), run by every rank, with the ranks kept in step."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
@@ -10,6 +9,7 @@ import torch
 from sp_attn import Layout
 from sp_attn.comm.group import GroupRef
 from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.transformers.inputs import by_name
 
 _SETTLED = "_sp_attn_settled"
 
@@ -38,7 +38,7 @@ def _generate(model: Any, stock: Callable[..., Any], args: tuple, kwargs: dict[s
     """The ranks meet at the end too, where one that stops or fails alone finds the others at their next forward."""
     state = model._sp_attn_state
     with state.check.step() as fields:
-        arguments = {**dict(zip(inspect.signature(stock).parameters, args, strict=False)), **kwargs}
+        arguments = by_name(stock, args, kwargs)
         fields.update({f"generate({name}=)": value for name, value in _settings(model, arguments).items()})
     with ExitStack() as stack:
         if state.group.resolve().size > 1:

@@ -1,5 +1,7 @@
 """Validating a forward's whole inputs, so that what is wrong with them is wrong on every rank."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +12,14 @@ from sp_attn.integrations.transformers.attention import NAME
 from sp_attn.integrations.transformers.documents import joined_boundaries
 
 Inputs = dict[str, Any]  # a forward's arguments, by name
+
+
+def by_name(function: Callable[..., Any], args: tuple, kwargs: Inputs) -> Inputs:
+    if not args:
+        return kwargs
+    signature = inspect.signature(function)
+    signature.bind(*args, **kwargs)  # refuses too many arguments, or one given twice
+    return {**dict(zip(signature.parameters, args, strict=False)), **kwargs}
 
 
 def setting(model: Any, inputs: Inputs, name: str, default: Any = None) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sp_attn import Layout
 from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.step_check import autocast_dtype
 from sp_attn.integrations.transformers import cache, documents
 from sp_attn.integrations.transformers import inputs as checks
 from sp_attn.integrations.transformers.inputs import Inputs, setting
@@ -75,7 +76,7 @@ class Step:
             "gradients": gradients,
             "training mode": model.training,
             "gradient checkpointing": checkpoints,
-            "autocast": torch.is_autocast_enabled(tokens.device.type) and torch.get_autocast_dtype(tokens.device.type),
+            "autocast": autocast_dtype(tokens.device),
             "logits_to_keep": self.logits_to_keep,
             **{name: setting(model, inputs, name) for name in ("output_hidden_states", "output_router_logits")},
             "dtype": model.dtype,
