@@ -36,6 +36,11 @@ def median_microseconds(calls: dict[str, Callable[[], object]], device: torch.de
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
 
 
+def exchange(message: torch.Tensor, reply: torch.Tensor) -> None:
+    """What a message costs the host, to set against replay's stand-in."""
+    dist.all_to_all_single(reply, message, [1], [1], async_op=True).wait()
+
+
 def main() -> None:
     device = init_world(timeout_s=120)
     size = dist.get_world_size()
@@ -51,6 +56,8 @@ def main() -> None:
             "bare cudnn": partial(
                 kernels.cudnn_forward, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), False
             ),
+            "cudnn with transposes": partial(kernels.cudnn_forward_tokens_first, q, k, v, False),
+            "one all-to-all": partial(exchange, q, torch.empty_like(q)),
         }
         for backend in ("fa3", "cudnn") if device.type == "cuda" else ("auto",):
             calls[f"SPAttention on {backend}"] = partial(SPAttention(backend=backend), q, k, v, layout)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sp_attn.kernels.merge import Partial, merge_plain
-from sp_attn.kernels.pack import Box, PlainPacker
+from sp_attn.kernels.pack import Box, PlainPacker, copy_in_words
 from sp_attn.runners.sums import SoftmaxSum
 
 pytest.importorskip("triton")
@@ -44,6 +44,18 @@ def test_pack_then_unpack(packer, dims):
     packer.unpack(message, targets, add)
     for target, x, mark, adds in zip(targets, tensors, touched, add, strict=True):
         assert torch.equal(target.float(), torch.where(mark, x.float() + adds, 1))
+
+
+@pytest.mark.parametrize("dtypes", [(HALF, HALF), (torch.float32, torch.float32), (torch.float32, HALF)], ids=str)
+@pytest.mark.parametrize("dim", [128, 6, 1])
+@pytest.mark.parametrize("columns", [slice(None), slice(1, None), slice(None, None, 2)], ids=str)
+def test_a_copy_into_some_heads_leaves_the_others(dtypes, dim, columns):
+    whole = torch.zeros(2, 7, 5, dim, dtype=dtypes[0], device=DEVICE)
+    source = torch.randn(2, 2, 7, dim, device=DEVICE).to(dtypes[1]).transpose(1, 2)[..., columns]
+    expected = whole.clone()
+    expected[:, :, 1:3, columns] = source
+    copy_in_words(whole[:, :, 1:3, columns], source)
+    assert torch.equal(whole, expected)
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")  # the interpreter's log of an empty row

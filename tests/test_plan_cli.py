@@ -43,6 +43,11 @@ def test_every_strategy_is_listed_and_the_fastest_chosen(predict):
     assert all(re.search("slower|no faster", row.verdict) for row in losers)
 
 
+def test_a_ring_saves_memory_by_waves_only_where_joining_them_costs_little(predict):
+    assert predict(LLAMA)["ring"].waves == 2
+    assert predict(f"{LLAMA} --window 4096")["ring"].waves == 1
+
+
 def test_one_rank_is_one_call(predict):
     (row,) = predict("--ranks 1 --tokens 4096 --heads 8").values()
     assert (row.efficiency, row.waves, row.kv_mib, row.verdict) == (100, 1, 0, "chosen")

@@ -4,6 +4,7 @@ Run as a script under torchrun, this file checks the contenders' results over gl
 """
 
 import importlib.util
+import itertools
 import json
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.replay import kernels
+from benchmarks.replay import kernels, race, timing
 from benchmarks.replay.cli import main
 from benchmarks.replay.contenders import own_contenders, single_device_contenders
 from benchmarks.replay.links import LINKS, charge
@@ -195,6 +196,20 @@ def test_a_run_reports_the_slowest_rank_and_writes_a_trace(tmp_path, capsys):
         assert row["efficiency"] == result["ideal_ms"] / row["ms"]
         assert f"| {row['contender']} |" in output
         assert f"{row['contender']} {row['link']}" in trace
+
+
+def test_each_rank_is_sampled_first_in_turn(tmp_path, monkeypatch):
+    counter = itertools.count(1)
+    monkeypatch.setattr(race, "steady_sample", lambda *_: timing.Sample(next(counter), 0))
+    _, document = replay("--tokens 128 --rounds 3 --links ib --contenders sp_attn/ulysses", tmp_path)
+    (row,) = document["results"][0]["rows"]
+    assert [min(row["ranks"], key=lambda rank: rank["samples_ms"][n])["rank"] for n in range(3)] == [0, 3, 7]
+
+
+def test_calls_are_repeated_to_fill_a_sample():
+    calls = []
+    timing.steady_sample(lambda: calls.append(1), rough_seconds=0.03, sample_ms=100, device=CPU)
+    assert len(calls) == 4
 
 
 def test_two_nodes_and_masks_that_peers_do_not_offer(tmp_path):

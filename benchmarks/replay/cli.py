@@ -22,6 +22,7 @@ from benchmarks.replay.plot import plot
 from benchmarks.replay.race import Race
 from benchmarks.replay.report import WIRE_CHECK, heading, summary_table, workload_section
 from benchmarks.replay.self_check import check_wire
+from benchmarks.replay.timing import SAMPLE_MS
 from benchmarks.replay.wire import CudaWire, HostWire, Wire
 from benchmarks.replay.world import first_middle_last, replay_world
 from sp_attn.bench.flags import add_workload_flags, chosen_workloads, output_file, output_folder, positive_int
@@ -47,7 +48,10 @@ def build_parser() -> argparse.ArgumentParser:
     timing.add_argument("--contenders", nargs="+", metavar="PREFIX", help="such as sp_attn/auto yunchang")
     timing.add_argument("--world-size", type=positive_int, default=8, help="ranks in the job (default: 8)")
     timing.add_argument("--ranks", nargs="+", type=int, help="default: the first, a middle and the last")
-    timing.add_argument("--rounds", type=positive_int, default=5, help="samples per rank (default: 5)")
+    timing.add_argument("--rounds", type=positive_int, default=6, help="samples per rank (default: 6)")
+    timing.add_argument(
+        "--sample-ms", type=positive_int, default=SAMPLE_MS, help="least length of a sample (default: %(default)s)"
+    )
     timing.add_argument("--graphs", action="store_true", help="run every contender in a CUDA graph")
     timing.add_argument("--hold", choices=HOLDS, help="what takes a message's time on a GPU (default: copy)")
     timing.add_argument("--json", type=output_file, metavar="FILE", help="rewritten after each workload")
@@ -99,6 +103,7 @@ def _time(args: argparse.Namespace) -> int:
     document: dict[str, Any] = {
         **_document("time", device),
         "world_size": args.world_size,
+        "sample_ms": args.sample_ms,
         "graphs": args.graphs,
         "hold": hold,
         "links": {name: _describe_links(name) for name in links},
@@ -111,7 +116,7 @@ def _time(args: argparse.Namespace) -> int:
         wire.calibrate()
         with replay_world(args.world_size, wire) as world:
             result = Race(world, workload, device).run(
-                contenders[workload], links, ranks, args.rounds, args.graphs, args.trace
+                contenders[workload], links, ranks, args.rounds, args.sample_ms, args.graphs, args.trace
             )
         result["wire_check"] = None
         document["results"].append(result)

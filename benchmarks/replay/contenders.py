@@ -73,8 +73,7 @@ def _fa3_step(causal: bool, q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None
 
 
 def _cudnn_step(causal: bool, q: Tensor, k: Tensor, v: Tensor, dout: Tensor | None = None) -> tuple[Tensor, ...]:
-    out, lse = kernels.cudnn_forward(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal)
-    out = out.transpose(1, 2)
+    out, lse = kernels.cudnn_forward_tokens_first(q, k, v, causal)
     if dout is None:
         return (out,)
     return (out, *kernels.cudnn_backward_tokens_first(dout, q, k, v, out, lse, causal))

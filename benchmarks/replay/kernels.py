@@ -27,8 +27,7 @@ def _fa3_entry() -> Callable[..., Any]:
 def fa3_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
     """[batch, tokens, heads, head_dim] -> out in that order, LSE [batch, heads, tokens]."""
     if not q.is_cuda:
-        out, lse = cudnn_forward(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal)
-        return out.transpose(1, 2), lse
+        return cudnn_forward_tokens_first(q, k, v, causal)
     out, lse, *_ = _fa3_entry()(q, k, v, softmax_scale=q.shape[-1] ** -0.5, causal=causal)
     return out, lse
 
@@ -53,6 +52,12 @@ def cudnn_forward(query: Tensor, key: Tensor, value: Tensor, is_causal: bool) ->
     if not query.is_cuda:
         return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal)
     return aten._scaled_dot_product_cudnn_attention.default(query, key, value, None, True, 0.0, is_causal)[:2]
+
+
+def cudnn_forward_tokens_first(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+    """`cudnn_forward` for [batch, tokens, heads, head_dim]."""
+    out, lse = cudnn_forward(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), causal)
+    return out.transpose(1, 2), lse
 
 
 @cache

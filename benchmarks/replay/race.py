@@ -117,6 +117,7 @@ class Race:
         links: Sequence[str],
         ranks: Sequence[int],
         rounds: int,
+        sample_ms: int,
         graphs: bool = False,
         trace_folder: Path | None = None,
     ) -> dict[str, Any]:
@@ -126,10 +127,11 @@ class Race:
         if graphs:
             self._on_each_run(everyone, partial(self._capture, graph_capturer()))
 
-        order = random.Random(0)  # a new order each round: a call's clock depends on the load before it
+        # A call's clock depends on the load before it, so contenders and ranks come in a new order each round.
+        order = random.Random(0)
         with _no_garbage_collection():
             for turn in range(rounds):
-                self._on_each_run(order.sample(everyone, len(everyone)), self._sample, first=turn)
+                self._on_each_run(order.sample(everyone, len(everyone)), partial(self._sample, sample_ms), first=turn)
         if trace_folder is not None:
             self._trace(entries, trace_folder)
 
@@ -187,8 +189,8 @@ class Race:
         run.call()
         run.rough_seconds = time_calls(run.call, 1, self._device).seconds
 
-    def _sample(self, run: Run) -> None:
-        run.samples.append(steady_sample(run.call, run.rough_seconds, self._device))
+    def _sample(self, sample_ms: int, run: Run) -> None:
+        run.samples.append(steady_sample(run.call, run.rough_seconds, sample_ms, self._device))
 
     def _trace(self, entries: Sequence[Entry], folder: Path) -> None:
         def slowest_ranks() -> Iterator[tuple[str, Call]]:

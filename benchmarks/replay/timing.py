@@ -10,7 +10,7 @@ import torch
 
 from sp_attn.bench.instruments import Call
 
-SAMPLE_SECONDS = 15e-3  # shorter calls are repeated to fill this
+SAMPLE_MS = 15  # shorter calls are repeated to fill this
 LONG_CALL_SECONDS = 0.1
 HEAD_START_SECONDS = 1e-3
 _NOMINAL_CLOCK_HZ = 1.8e9
@@ -44,9 +44,9 @@ def time_calls(call: Call, repeats: int, device: torch.device, lead_in: Call | N
     return Sample(start.elapsed_time(end) / 1e3 / repeats, host_seconds)
 
 
-def steady_sample(call: Call, rough_seconds: float, device: torch.device) -> Sample:
+def steady_sample(call: Call, rough_seconds: float, sample_ms: int, device: torch.device) -> Sample:
     """Time a call as it runs in a loop, where the host is ahead of the device unless it cannot keep up."""
-    repeats = math.ceil(SAMPLE_SECONDS / rough_seconds)
+    repeats = math.ceil(sample_ms / 1e3 / rough_seconds)
     # One more call is the exact lead-in, and also sets the clock by its own load. A long call does that itself.
     lead_in = call if rough_seconds < LONG_CALL_SECONDS else partial(stall, HEAD_START_SECONDS)
     return time_calls(call, repeats, device, lead_in)

@@ -43,6 +43,18 @@ def view_in(message: Tensor, view: View) -> Tensor:
     return message.as_strided(view[0], view[1], message.storage_offset() + view[2])
 
 
+def copy_in_words(target: Tensor, source: Tensor) -> None:
+    """`copy_`, which between strided tensors moves one element at a time: too slow for 16-bit ones."""
+    if target.dtype == source.dtype and _has_whole_words(target) and _has_whole_words(source):
+        target, source = target.view(torch.int64), source.view(torch.int64)
+    target.copy_(source)
+
+
+def _has_whole_words(x: Tensor) -> bool:
+    batch, row, head, column = x.stride()
+    return column == 1 and (batch | row | head | x.shape[3] | int(x.storage_offset())) * x.itemsize % 8 == 0
+
+
 class Packer(Protocol):
     def pack(self, tensors: Sequence[Tensor], message: Tensor) -> None: ...
 

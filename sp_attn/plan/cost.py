@@ -101,6 +101,9 @@ class CostModel:
             attend = [seconds * (_BACKWARD_COMPUTE if backward else 1) for seconds in attend]
             waves = [self._wave(*pair, stages, backward) for pair in zip(shares, attend, strict=True)]
             device += _play(waves[::-1] if backward else waves, stages, backward, ahead=stages == 1 == self.degree)
+            if self.degree == 1 < len(shares):  # no exchange joins the waves' results, so copies do
+                copied = sum(self._parcel_bytes(share)[0 if backward else 1] for share in shares)
+                device += 2 * copied / self.sizes.hardware.memory_bandwidth
             host += sum(wave.host for wave in waves)
             compute += sum(attend)
         held = self.remote_keys * min(len(shares), 2) if gathers else min(self.remote_keys, 2 * self.keys)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sp_attn.comm.group import Group, Transfer
 from sp_attn.dtypes import accumulation_dtype
-from sp_attn.kernels.pack import Box, Packer, box_views, make_packer, row_width, view_in
+from sp_attn.kernels.pack import Box, Packer, box_views, copy_in_words, make_packer, row_width, view_in
 from sp_attn.plan.model import Piece, Route
 from sp_attn.ranges import Range, count, span, union
 
@@ -125,7 +125,7 @@ class Slices:
     def receive_back(self, transfer: Sequence[Tensor], tensors: Sequence[Tensor], add: Sequence[bool]) -> None:
         for target, part, adds in zip(self.pack(tensors), transfer, add, strict=True):
             if target.shape[2]:
-                (target.add_ if adds else target.copy_)(part)
+                (Tensor.add_ if adds else copy_in_words)(target, part)
 
     def traffic(self, rank: int) -> tuple[int, int]:
         return 0, 0

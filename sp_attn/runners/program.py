@@ -100,8 +100,10 @@ class Program:
             self.waves = [bound._replace(staggers=self._may_stagger(wave, bound)) for bound, wave in pairs]
 
     def _may_stagger(self, wave: Wave, bound: BoundWave) -> bool:
-        """A ring that packs one message for all stages. Ranks may differ in this: transfers keep their order."""
-        if self.params.device.type != "cuda" or len(wave.stages) < 3:
+        """Where one message is packed for all stages. Ranks may differ in this: transfers keep their order."""
+        # In waves of two stages, two kernels would run beside another wave's transfer, and leave it no SMs.
+        fewest_stages = 2 if len(self.waves) == 1 else 3
+        if self.params.device.type != "cuda" or len(wave.stages) < fewest_stages:
             return False
         work = count(wave.queries) * count(wave.stages[1].keys) * span(wave.heads) * self.params.batch
         return work >= _STAGGERED_WORK and all(stage.resent for stage in bound.stages[1:-1])

@@ -36,7 +36,10 @@ PIPELINES = [
     pytest.param(Pipeline({"strategy": "gather"}, (4, 2), 2), id="gather_in_waves", marks=needs_ranks(2)),
     pytest.param(Pipeline({"strategy": "ring"}, (4, 2), 4, DOCUMENTS), id="ring_documents", marks=needs_ranks(4)),
 ]
-STAGGERED = pytest.param(Pipeline({"strategy": "ring"}, (4, 2), 2, causal=False), id="staggered", marks=needs_ranks(4))
+STAGGERED = [
+    pytest.param(Pipeline({"strategy": "ring"}, (4, 2), 2, causal=False), id="staggered_ring", marks=needs_ranks(4)),
+    pytest.param(Pipeline({"strategy": "gather"}, (4, 2), 4, DOCUMENTS), id="staggered_gather", marks=needs_ranks(2)),
+]
 HYBRID = pytest.param(
     Pipeline({"strategy": "hybrid", "ulysses_degree": 2}, (4, 2), 1), id="hybrid", marks=needs_ranks(4)
 )
@@ -85,8 +88,8 @@ def disturbance(device, rng):
 
 
 @on_gpu
-@pytest.mark.parametrize("pipeline", [*PIPELINES, STAGGERED])
-def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch):
+@pytest.mark.parametrize("pipeline", [*PIPELINES, *STAGGERED])
+def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch, request):
     monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
     attention = SPAttention(causal=pipeline.causal, deterministic=True, check=False, **pipeline.options)
     layout, disturb = Layout.zigzag(LENGTH), disturbance(device, random.Random(RANK))
@@ -112,13 +115,13 @@ def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch):
                 differs.append(torch.stack([(got != wanted).any() for got, wanted in pairs]).any())
         torch.cuda.synchronize()
     assert seen >= {"all_to_all_single", "wait", "pack", "forward", "backward"}
-    assert pipeline.causal or "catch_up" in seen
+    assert "staggered" not in request.node.name or "catch_up" in seen
     assert torch.stack(differs).nonzero().flatten().tolist() == []
     assert_attention(expected[0][True], wholes[0], layout, pipeline.documents, pipeline.causal)
 
 
 @on_gpu
-@needs_ranks(4, 8)
+@needs_ranks(2, 4, 8)
 def test_a_ring_on_two_streams_with_a_key_mask_and_sinks(device, monkeypatch):
     def second_call(block):
         return lambda *arguments, **named: [block(*arguments, **named) for _ in range(2)][1]
@@ -126,7 +129,7 @@ def test_a_ring_on_two_streams_with_a_key_mask_and_sinks(device, monkeypatch):
     monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
     strategy = {"strategy": "hybrid", "ulysses_degree": 2} if SIZE == 8 else {"strategy": "ring"}
     holes = (torch.arange(LENGTH) % 3 > 0).unsqueeze(0)
-    case = Case(Layout.contiguous(LENGTH), strategy, key_mask=holes, sinks=True, grain=(2, False))
+    case = Case(Layout.contiguous(LENGTH), strategy, key_mask=holes, sinks=True, grain=(2 if SIZE > 2 else 64, False))
     with around_each_step(disturbance(device, random.Random(RANK))) as seen:
         check_wrapped(case, device, second_call)
     assert "catch_up" in seen
