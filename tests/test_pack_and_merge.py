@@ -1,6 +1,7 @@
 """The Triton and plain versions of pack and merge, each against indexing and maths written out here."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -16,11 +17,15 @@ from sp_attn.kernels.pack_triton import TritonPacker
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 HALF = torch.bfloat16 if DEVICE.type == "cuda" else torch.float16  # the interpreter does not round to bf16
 PACKERS = {"plain": PlainPacker, "triton": lambda *arguments: TritonPacker(*arguments, DEVICE)}
-PARTS = [((3, 80), ((0, 2), (1, 2), (1, 2))), ((0, 1), ((2, 5), (0, 0), (0, 0))), ((80, 90), ((0, 0), (0, 2), (0, 2)))]
+PARTS = [
+    ((3, 80), ((0, 2), (1, 2), (1, 2), (0, 2))),
+    ((0, 1), ((2, 5), (0, 0), (0, 0), (2, 5))),
+    ((80, 90), ((0, 0), (0, 2), (0, 2), (0, 0))),
+]
 
 
 @pytest.mark.parametrize("packer", PACKERS)
-@pytest.mark.parametrize("dims", [(128, 128, 128), (24, 24, 16), (5,)], ids=str)
+@pytest.mark.parametrize("dims", [(128, 128, 128), (24, 24, 16, 24), (5,)], ids=str)
 def test_pack_then_unpack(packer, dims):
     torch.manual_seed(0)
     tensors = [torch.randn(2, 5, 90, dim, device=DEVICE).to(HALF).transpose(1, 2) for dim in dims]
@@ -36,7 +41,7 @@ def test_pack_then_unpack(packer, dims):
     packer.pack(tensors, message)
     assert torch.equal(message, torch.cat(expected))
 
-    add = [False, True, True][: len(dims)]
+    add = [len(dims) == 1, True, True, False][: len(dims)]
     targets = [
         torch.ones(x.shape, dtype=torch.float32 if adds else HALF, device=DEVICE)
         for x, adds in zip(tensors, add, strict=True)
@@ -46,16 +51,26 @@ def test_pack_then_unpack(packer, dims):
         assert torch.equal(target.float(), torch.where(mark, x.float() + adds, 1))
 
 
-@pytest.mark.parametrize("dtypes", [(HALF, HALF), (torch.float32, torch.float32), (torch.float32, HALF)], ids=str)
-@pytest.mark.parametrize("dim", [128, 6, 1])
-@pytest.mark.parametrize("columns", [slice(None), slice(1, None), slice(None, None, 2)], ids=str)
-def test_a_copy_into_some_heads_leaves_the_others(dtypes, dim, columns):
-    whole = torch.zeros(2, 7, 5, dim, dtype=dtypes[0], device=DEVICE)
-    source = torch.randn(2, 2, 7, dim, device=DEVICE).to(dtypes[1]).transpose(1, 2)[..., columns]
-    expected = whole.clone()
-    expected[:, :, 1:3, columns] = source
-    copy_in_words(whole[:, :, 1:3, columns], source)
+@pytest.mark.parametrize(
+    ("dtype", "into", "source_columns", "copied_as"),
+    [
+        (HALF, slice(0, 8), slice(4, 12), torch.int64),
+        (HALF, slice(0, 8), slice(1, 9), HALF),
+        (HALF, slice(2, 10), slice(0, 8), HALF),
+        (HALF, slice(0, 6), slice(0, 6), HALF),
+        (HALF, slice(0, 8), slice(0, 16, 2), HALF),
+        (torch.float32, slice(0, 8), slice(0, 8), torch.float32),
+    ],
+)
+def test_copies_move_words_where_both_sides_allow(dtype, into, source_columns, copied_as):
+    whole = torch.zeros(2, 7, 5, 16, dtype=dtype, device=DEVICE)
+    source = torch.randn(2, 2, 7, 16, device=DEVICE).to(HALF).transpose(1, 2)[..., source_columns]
+    expected, dtypes, copy = whole.clone(), [], torch.Tensor.copy_
+    expected[:, :, 1:3, into] = source
+    with mock.patch.object(torch.Tensor, "copy_", lambda x, y: dtypes.append(x.dtype) or copy(x, y)):
+        copy_in_words(whole[:, :, 1:3, into], source)
     assert torch.equal(whole, expected)
+    assert dtypes == [copied_as]
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")  # the interpreter's log of an empty row

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_attn.comm.group import Group, Transfer
+from sp_attn.comm.group import Group
+from sp_attn.comm.transfer import Transfer
 from sp_attn.placement import Placement
 from sp_attn.ranges import Buffer, Ranges, count, intersect
 

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from sp_attn.comm.group import Group, Transfer
+from sp_attn.comm.group import Group
+from sp_attn.comm.transfer import Transfer
 from sp_attn.dtypes import accumulation_dtype
 from sp_attn.kernels.pack import Box, Packer, box_views, copy_in_words, make_packer, row_width, view_in
 from sp_attn.plan.model import Piece, Route

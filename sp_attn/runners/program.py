@@ -14,7 +14,7 @@ from sp_attn.ranges import Ranges, count, span
 from sp_attn.runners.exchange import Carrier, Exchange, Slices
 from sp_attn.video_sparse.raster import RasterKernel
 
-# Query-key pairs in a stage, about 0.7 ms on an H100. In shorter ones, switching streams costs more than it gains.
+# Queries x keys of a stage, unmasked 0.7 ms on an H100. In shorter ones, switching streams costs more than it gains.
 _STAGGERED_WORK = 2**30
 
 
@@ -100,10 +100,8 @@ class Program:
             self.waves = [bound._replace(staggers=self._may_stagger(wave, bound)) for bound, wave in pairs]
 
     def _may_stagger(self, wave: Wave, bound: BoundWave) -> bool:
-        """Where one message is packed for all stages. Ranks may differ in this: transfers keep their order."""
-        # In waves of two stages, two kernels would run beside another wave's transfer, and leave it no SMs.
-        fewest_stages = 2 if len(self.waves) == 1 else 3
-        if self.params.device.type != "cuda" or len(wave.stages) < fewest_stages:
+        """A ring that packs one message for all stages. Ranks may differ in this: transfers keep their order."""
+        if self.params.device.type != "cuda" or len(wave.stages) < 3:
             return False
         work = count(wave.queries) * count(wave.stages[1].keys) * span(wave.heads) * self.params.batch
         return work >= _STAGGERED_WORK and all(stage.resent for stage in bound.stages[1:-1])

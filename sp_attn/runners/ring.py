@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from sp_attn.comm.group import Group, Transfer
+from sp_attn.comm.group import Group
 from sp_attn.comm.tokens import take
+from sp_attn.comm.transfer import Transfer
 from sp_attn.kernels.merge import finite
 from sp_attn.runners.exchange import Exchange
 from sp_attn.runners.lanes import TwoLanes
@@ -82,16 +83,19 @@ def _attend_in_parts(feed: Feed, q: Tensor) -> tuple[Tensor, Tensor]:
     wave, sinks = feed.wave, feed.shared.sinks
     total = SoftmaxSum(q, feed.v.shape[3], wave.calls + (sinks is not None), wave.depth + (sinks is not None))
     if wave.staggers:
-        _attend_on_two_lanes(feed, total, q)
-    else:
-        for index, stage in enumerate(wave.stages):
-            _attend(stage, total.add, q, *feed.take(index))
-    if sinks is not None:
-        total.add_sinks(sinks[wave.heads])
+        return _attend_on_two_lanes(feed, total, q)
+    for index, stage in enumerate(wave.stages):
+        _attend(stage, total.add, q, *feed.take(index))
+    return _finish(feed, total)
+
+
+def _finish(feed: Feed, total: SoftmaxSum) -> tuple[Tensor, Tensor]:
+    if (sinks := feed.shared.sinks) is not None:
+        total.add_sinks(sinks[feed.wave.heads])
     return total.result()
 
 
-def _attend_on_two_lanes(feed: Feed, total: SoftmaxSum, q: Tensor) -> None:
+def _attend_on_two_lanes(feed: Feed, total: SoftmaxSum, q: Tensor) -> tuple[Tensor, Tensor]:
     """Each stage's kernel fills the SMs that the one before leaves idle as it ends, and merges run beside it.
 
     A transfer starts once the stage two before it has ended. So only one kernel runs beside it, and leaves it SMs.
@@ -109,8 +113,11 @@ def _attend_on_two_lanes(feed: Feed, total: SoftmaxSum, q: Tensor) -> None:
             while parts:
                 total.add(*parts.pop(0))
         lanes.join()
-        lanes.adopt(total.tensors())
+        merged += total.tensors()
+        result = _finish(feed, total)  # in here, or the fp32 total would have to be adopted too
+        lanes.adopt(result)
     del message, merged
+    return result
 
 
 def _attend(

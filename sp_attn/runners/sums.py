@@ -93,7 +93,7 @@ class SoftmaxSum:
             into = rows_of(out, rows)
             merge([Partial(into, rows_of(lse, rows, 2)), *parts], into)
         else:
-            into = parts[0].out if last else out
+            into = parts[-1].out if last else out  # the newest is usually on the caller's stream
             if not last and out.dtype != self._dtype:
                 into = out.new_empty(out.shape, dtype=self._dtype)
             merge([Partial(out, lse), *parts], into)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from sp_attn import Layout, SPAttention
 from sp_attn.backends.base import Kernel
-from sp_attn.comm.group import Transfer
+from sp_attn.comm.transfer import Transfer
 from sp_attn.runners import program
 from sp_attn.runners.lanes import TwoLanes
 from tests.distributed.harness import ON_GPU, RANK, SIZE, Case, forced_grain, needs_ranks
@@ -36,10 +36,7 @@ PIPELINES = [
     pytest.param(Pipeline({"strategy": "gather"}, (4, 2), 2), id="gather_in_waves", marks=needs_ranks(2)),
     pytest.param(Pipeline({"strategy": "ring"}, (4, 2), 4, DOCUMENTS), id="ring_documents", marks=needs_ranks(4)),
 ]
-STAGGERED = [
-    pytest.param(Pipeline({"strategy": "ring"}, (4, 2), 2, causal=False), id="staggered_ring", marks=needs_ranks(4)),
-    pytest.param(Pipeline({"strategy": "gather"}, (4, 2), 4, DOCUMENTS), id="staggered_gather", marks=needs_ranks(2)),
-]
+STAGGERED = pytest.param(Pipeline({"strategy": "ring"}, (4, 2), 2, causal=False), id="staggered", marks=needs_ranks(4))
 HYBRID = pytest.param(
     Pipeline({"strategy": "hybrid", "ulysses_degree": 2}, (4, 2), 1), id="hybrid", marks=needs_ranks(4)
 )
@@ -88,8 +85,8 @@ def disturbance(device, rng):
 
 
 @on_gpu
-@pytest.mark.parametrize("pipeline", [*PIPELINES, *STAGGERED])
-def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch, request):
+@pytest.mark.parametrize("pipeline", [*PIPELINES, STAGGERED])
+def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch):
     monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
     attention = SPAttention(causal=pipeline.causal, deterministic=True, check=False, **pipeline.options)
     layout, disturb = Layout.zigzag(LENGTH), disturbance(device, random.Random(RANK))
@@ -115,13 +112,13 @@ def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch, requ
                 differs.append(torch.stack([(got != wanted).any() for got, wanted in pairs]).any())
         torch.cuda.synchronize()
     assert seen >= {"all_to_all_single", "wait", "pack", "forward", "backward"}
-    assert "staggered" not in request.node.name or "catch_up" in seen
+    assert pipeline.causal or "catch_up" in seen
     assert torch.stack(differs).nonzero().flatten().tolist() == []
     assert_attention(expected[0][True], wholes[0], layout, pipeline.documents, pipeline.causal)
 
 
 @on_gpu
-@needs_ranks(2, 4, 8)
+@needs_ranks(4, 8)
 def test_a_ring_on_two_streams_with_a_key_mask_and_sinks(device, monkeypatch):
     def second_call(block):
         return lambda *arguments, **named: [block(*arguments, **named) for _ in range(2)][1]
@@ -129,10 +126,30 @@ def test_a_ring_on_two_streams_with_a_key_mask_and_sinks(device, monkeypatch):
     monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
     strategy = {"strategy": "hybrid", "ulysses_degree": 2} if SIZE == 8 else {"strategy": "ring"}
     holes = (torch.arange(LENGTH) % 3 > 0).unsqueeze(0)
-    case = Case(Layout.contiguous(LENGTH), strategy, key_mask=holes, sinks=True, grain=(2 if SIZE > 2 else 64, False))
+    case = Case(Layout.contiguous(LENGTH), strategy, key_mask=holes, sinks=True, grain=(2, False))
     with around_each_step(disturbance(device, random.Random(RANK))) as seen:
         check_wrapped(case, device, second_call)
     assert "catch_up" in seen
+
+
+@on_gpu
+@needs_ranks(4)
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_ring_on_two_streams_leaves_no_large_block_to_the_side_stream(device, causal, monkeypatch):
+    """A graph would keep such a block for every call that it captures."""
+    monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
+    attention, layout, adopted = SPAttention(strategy="ring", causal=causal), Layout.zigzag(LENGTH), []
+    q, k, v, _ = (layout.shard(x).to(device) for x in draw((4, 2), 0))
+    with forced_grain(4, True), mock.patch.object(TwoLanes, "adopt", lambda _, tensors: adopted.extend(tensors)):
+        for _ in range(2):
+            attention(q, k, v, layout)
+    owners = [
+        segment["stream"]
+        for segment in torch.cuda.memory_snapshot()
+        for x in adopted
+        if x.ndim == 4 and 0 <= x.data_ptr() - segment["address"] < segment["total_size"]
+    ]
+    assert owners == [torch.cuda.current_stream().cuda_stream]
 
 
 @pytest.mark.parametrize("pipeline", [*PIPELINES, HYBRID])

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from sp_attn import Layout, ShardedKVCache, SPAttention
 from sp_attn.bench.instruments import peak_bytes
-from sp_attn.comm.group import Transfer
+from sp_attn.comm.transfer import Transfer
 from tests.distributed.harness import DTYPE, ON_GPU, SIZE, needs_ranks
 
 CALLS, REFILL = 2000, 700  # the last REFILL calls, like the warm-up, leave every cache full of the same entries
