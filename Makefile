@@ -1,32 +1,36 @@
 # Each target sets up its own virtual environment first.
 PYTHON ?= python3
 VENV ?= .venv
-TORCH ?= torch==2.13.0
+HAS_GPU := $(shell command -v nvidia-smi)
+# Only 2.11 has run on a GPU.
+TORCH ?= torch==$(if $(HAS_GPU),2.11.0,2.13.0)
 RANKS ?= 8
-EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(COMMA)fa3)
+EXTRAS ?= dev$(if $(HAS_GPU),$(COMMA)fa3)
 
 COMMA := ,
 RUN := $(VENV)/bin/python -m
+READY := $(VENV)/.ready-$(firstword $(shell echo '$(TORCH) $(EXTRAS)' | cksum))
 
 # Every rank of every launch would compile the sources and tests again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint bench venv
 
-test: $(VENV)/.ready
+test: $(READY)
 	$(RUN) pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
-lint: $(VENV)/.ready
+lint: $(READY)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 
-bench: $(VENV)/.ready
+bench: $(READY)
 	$(RUN) sp_attn.bench --nproc $(RANKS) $(ARGS)
 
-venv: $(VENV)/.ready
+venv: $(READY)
 
-$(VENV)/.ready: pyproject.toml
+$(READY): pyproject.toml
+	rm -f $(VENV)/.ready*
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) pip install --quiet '$(TORCH)'
 	$(RUN) pip install --quiet --editable '.[$(EXTRAS)]'

@@ -51,12 +51,13 @@ def main() -> None:
         modules = {f"check={check}": SPAttention(strategy="ring", check=check) for check in (False, True)}
         calls = {name: partial(module, q, k, v, layout, cu_seqlens=documents) for name, module in modules.items()}
     else:
-        calls = {
-            "bare fa3": partial(kernels.fa3_forward, q, k, v, False),
-            "bare cudnn": partial(
+        fused = "cudnn" if device.type == "cuda" else "CPU SDPA"
+        calls = {"bare fa3": partial(kernels.fa3_forward, q, k, v, False)} if device.type == "cuda" else {}
+        calls |= {
+            f"bare {fused}": partial(
                 kernels.cudnn_forward, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), False
             ),
-            "cudnn with transposes": partial(kernels.cudnn_forward_tokens_first, q, k, v, False),
+            f"{fused} with transposes": partial(kernels.cudnn_forward_tokens_first, q, k, v, False),
             "one all-to-all": partial(exchange, q, torch.empty_like(q)),
         }
         for backend in ("fa3", "cudnn") if device.type == "cuda" else ("auto",):
@@ -65,7 +66,7 @@ def main() -> None:
     if dist.get_rank() == 0:
         print(f"Host time per call on {size} rank(s), {describe_machine(device)['device']}")
         for name, microseconds in results.items():
-            print(f"{name:24}{microseconds:8.0f} us")
+            print(f"{name:26}{microseconds:8.0f} us")
     dist.destroy_process_group()
 
 

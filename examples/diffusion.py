@@ -8,6 +8,8 @@ Without a model it runs a tiny Wan with random weights, which needs no download 
 
 import argparse
 import inspect
+import os
+from datetime import timedelta
 from pathlib import Path
 
 import diffusers
@@ -16,7 +18,6 @@ import torch.distributed as dist
 import transformers
 
 from sp_attn import SkipSoftmax
-from sp_attn.bench.world import init_world
 from sp_attn.integrations.diffusers import parallelize
 
 TINY_SIZES = {"height": 48, "width": 80, "num_frames": 9, "num_inference_steps": 3}
@@ -53,7 +54,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    device = init_world(timeout_s=1800)
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group(timeout=timedelta(minutes=30))  # a checkpoint may take long to load
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     sizes = {name: value for name in TINY_SIZES if (value := getattr(arguments, name)) is not None}
     if arguments.model is None:

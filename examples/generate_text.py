@@ -7,13 +7,13 @@ Without --model, a tiny random Llama continues the prompt's bytes with noise.
 """
 
 import argparse
+import os
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM, AutoTokenizer, ByT5Tokenizer, DynamicCache, LlamaConfig
 
-from sp_attn.bench.world import init_world
 from sp_attn.integrations.transformers import parallelize
 
 
@@ -26,7 +26,10 @@ def main() -> None:
     parser.add_argument("--sample", action="store_true")
     arguments = parser.parse_args()
 
-    device = init_world(timeout_s=600)  # init_process_group, over NCCL or gloo
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group()  # NCCL on GPUs, gloo on CPUs
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     if arguments.model:
         tokenizer: Any = AutoTokenizer.from_pretrained(arguments.model)

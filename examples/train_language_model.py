@@ -7,6 +7,7 @@ The data are packed documents that count upwards from a random token. Without --
 """
 
 import argparse
+import os
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from sp_attn.bench.world import init_world
 from sp_attn.integrations.transformers import parallelize
 
 
@@ -44,7 +44,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     arguments = parser.parse_args()
 
-    device = init_world(timeout_s=600)  # init_process_group, over NCCL or gloo
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group()  # NCCL on GPUs, gloo on CPUs
     ranks = dist.get_world_size()
     if arguments.replicas < 1 or ranks % arguments.replicas:
         parser.error(f"--replicas must divide the number of ranks, {ranks}")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sp_attn.admission import Settings, admit, backward_check, begin
 from sp_attn.cached_call import attend_with_cache, with_cached_keys
+from sp_attn.checks import flag, timeout_seconds
 from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.compiled import attend_in_graph, recipe_of
 from sp_attn.dtypes import autocast_device, follow_autocast
@@ -15,7 +16,7 @@ from sp_attn.explanation import Explanation, explain
 from sp_attn.kv_cache import ShardedKVCache
 from sp_attn.layout import Layout
 from sp_attn.links import Links
-from sp_attn.options import Options, flag, timeout_seconds
+from sp_attn.options import Options
 from sp_attn.request import Arguments
 from sp_attn.runners.autograd import run
 from sp_attn.skip_softmax import SkipSoftmax

@@ -1,10 +1,12 @@
 """Validating plain arguments, with errors that name them."""
 
+import math
 import operator
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -26,14 +28,31 @@ def integer(name: str, value: Any, minimum: int) -> int:
 
 
 def integers(name: str, values: Any) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, values.tolist() if hasattr(values, "tolist") else values))
-    except TypeError:
-        raise NotAnInteger(f"{name} must be a flat sequence of integers; got {values!r:.200}") from None
+    with suppress(TypeError):
+        items = tuple(values.tolist() if hasattr(values, "tolist") else values)
+        if bool not in map(type, items):  # a mask would be read as the indices 0 and 1
+            return tuple(map(operator.index, items))
+    raise NotAnInteger(f"{name} must be a flat sequence of integers; got {values!r:.200}")
 
 
 class NotAnInteger(TypeError, ValueError):
     """A wrong type to some callers, and a bad value to others."""
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+def positive(name: str, value: Any, alternative: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive, finite number, {alternative}; got {value!r}")
+    return float(value)
+
+
+def timeout_seconds(timeout: Any) -> float | None:
+    return None if timeout is None else positive("timeout", timeout, "in seconds, or None for the group's")
 
 
 def document_boundaries(cu_seqlens: Iterable[int] | Tensor) -> tuple[int, ...]:

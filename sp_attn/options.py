@@ -1,14 +1,12 @@
 """`SPAttention`'s constructor arguments, validated."""
 
-import math
 from ast import literal_eval
 from dataclasses import astuple, dataclass, fields
 from functools import cached_property
-from numbers import Real
 from typing import Any
 
 from sp_attn.backends.select import BACKEND_NAMES
-from sp_attn.checks import integer, integers
+from sp_attn.checks import flag, integer, integers, positive
 from sp_attn.compatibility import Trait, refuse_conflicts
 from sp_attn.links import Link, Links
 from sp_attn.skip_softmax import SkipSoftmax
@@ -125,22 +123,6 @@ class Options:
             raise ValueError(
                 f"ulysses_degree={self.ulysses_degree} must divide the group's size, {size}; use one of {divisors}"
             )
-
-
-def flag(name: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise TypeError(f"{name} must be True or False; got {value!r}")
-    return bool(value)
-
-
-def positive(name: str, value: Any, alternative: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive, finite number, {alternative}; got {value!r}")
-    return float(value)
-
-
-def timeout_seconds(timeout: Any) -> float | None:
-    return None if timeout is None else positive("timeout", timeout, "in seconds, or None for the group's")
 
 
 def _check_name(argument: str, value: Any, names: tuple[str, ...]) -> None:

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 
 from sp_attn.backends.base import FLOAT_DTYPES, Feature
 from sp_attn.backends.select import Needs, Selection, select
-from sp_attn.checks import document_boundaries
+from sp_attn.checks import document_boundaries, flag
 from sp_attn.comm.group import Group
 from sp_attn.compatibility import Trait, refuse_conflicts
 from sp_attn.devices import arch_of
@@ -18,7 +18,7 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.kv_cache import check_fit
 from sp_attn.layout import Layout, placement_in
 from sp_attn.limits import Limit
-from sp_attn.options import Options, flag
+from sp_attn.options import Options
 from sp_attn.placement import Placement, from_lengths
 
 

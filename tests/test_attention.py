@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import types
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,9 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sp_attn import Layout, Link, Links, SkipSoftmax, SPAttention, UnsupportedError
-from sp_attn.backends import fa2, fa3
-from sp_attn.backends.base import KernelParams
-from sp_attn.backends.select import installed
+from sp_attn.backends import fa2, fa3, select
+from sp_attn.backends.base import Feature, KernelParams
 from sp_attn.blocks import Block
 from tests import oracle
 from tests.launching import python
@@ -79,6 +79,7 @@ def test_skip_softmax_is_refused_under_ring_at_construction(strategy, skip):
         ({"cu_seqlens": [0, 5]}, "cu_seqlens ends at 5"),
         ({"cu_seqlens": [0, 4, 3, 6]}, "cu_seqlens must never decrease"),
         ({"cu_seqlens": []}, "cu_seqlens must run from 0"),
+        ({"cu_seqlens": torch.tensor([False, True])}, "cu_seqlens must be a flat sequence of integers"),
         ({"cu_seqlens": torch.tensor([0.0, 6.0])}, "cu_seqlens must be a flat sequence of integers"),
         ({"cu_seqlens": [0, 6], "kv_layout": Layout.contiguous(6)}, "cu_seqlens cannot be used with kv_layout"),
         ({"sinks": torch.zeros(3)}, r"sinks must be a floating-point tensor \[4\]"),
@@ -211,7 +212,19 @@ def test_a_kernel_library_that_returns_no_lse_is_refused(monkeypatch):
 def test_a_flash_attn_that_is_too_old_is_named(monkeypatch):
     old = types.SimpleNamespace(_flash_attn_forward=lambda q, k, v, dropout_p, softmax_scale, causal, window_size: q)
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", old)
-    assert "2.7 or later is needed" in installed(fa2.BACKENDS[0])
+    assert "2.7 or later is needed" in select.installed(fa2.BACKENDS[0])
+
+
+@pytest.mark.parametrize(("error", "count"), [(ImportError("undefined symbol"), 1), (ModuleNotFoundError("fast"), 0)])
+def test_auto_warns_of_a_broken_kernel_but_not_of_a_missing_one(monkeypatch, recwarn, error, count):
+    def probe(_):
+        raise error
+
+    builds = [replace(build, probe=probe) if build.name == "torch" else build for build in select.ALL_BACKENDS]
+    monkeypatch.setattr(select, "ALL_BACKENDS", builds)
+    chosen = select.select.__wrapped__("auto", select.Needs("cpu", None, torch.float32, 8, 8, Feature.NONE))
+    assert chosen.forward.backend.name == "reference"
+    assert [str(error) in str(warning.message) for warning in recwarn] == [True] * count
 
 
 def test_importing_and_calling_load_no_optional_library_and_change_no_setting():

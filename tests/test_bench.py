@@ -91,6 +91,7 @@ def test_check_accepts_plain_attention(mask):
     positions = torch.arange(3, 45, 2)
     results = [x[:, positions] for x in plain_attention(workload, reference.inputs)]
     assert reference.error(results, positions) < 1e-12
+    assert reference.error([x * 1.05 for x in results], positions) == pytest.approx(0.05)
 
 
 @pytest.mark.parametrize("index", range(4), ids=["out", "dq", "dk", "dv"])
@@ -159,7 +160,7 @@ def test_every_flag_gets_through_torchrun():
         ("--tokens 0", "above 0"),
         ("--heads 6 --kv-heads 4", "--kv-heads"),
         ("--backend fa9", "fa9"),
-        ("--strategies hybrid --nproc 3", "divisor"),
+        ("--strategies ring hybrid --nproc 3", "divisor"),
         ("--json no/such/folder/results.json", "does not exist"),
         ("--links no-such-profile.json", "no-such-profile.json: cannot read"),
         ("--measure-links links.json", "2 or more ranks"),

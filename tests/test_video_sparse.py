@@ -136,6 +136,7 @@ def test_the_behaviour_that_fastvideo_requires(key_tiles):
     error = (out - reference).abs()
     assert out.isfinite().all()
     assert error.mean() < 5e-2 and error.max() / (reference.abs().mean() + 1e-6) < 2.0
+    assert error.mean() < 1e-2 * reference.abs().mean()  # FastVideo's bounds would pass a lost coarse branch
 
 
 def test_ties_go_to_the_lowest_index(device):

@@ -55,7 +55,7 @@ def _probe(declared: Capabilities) -> Capabilities:
         raise ImportError(f"FlashAttention-4 failed to load: {error}") from error
     # FlashAttention-2 bundles a preview under the same module name.
     if not {"return_lse", *Segments._fields} <= inspect.signature(library._flash_attn_fwd).parameters.keys():
-        raise ImportError(f"{_MODULE} is a preview that predates FlashAttention-4")
+        raise ModuleNotFoundError(f"{_MODULE} is a preview that predates FlashAttention-4")
     return declared
 
 

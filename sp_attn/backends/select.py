@@ -1,5 +1,6 @@
 """Choosing kernels for a call from the backends' declared capabilities."""
 
+import warnings
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ _FEATURE_REFUSALS = {
     Feature.DETERMINISTIC_BACKWARD: "has no deterministic backward",
 }
 _BACKWARD_FEATURES = Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD
+_UNUSABLE = "cannot be used as it is installed"
 
 
 class Needs(NamedTuple):
@@ -99,7 +101,8 @@ def installed(backend: Backend) -> Capabilities | str:
     try:
         return backend.probe(backend.capabilities)
     except (ImportError, OSError, RuntimeError) as error:  # a broken extension raises any of these
-        return f"is not available ({error})" + (f"; to get it, {backend.install}" if backend.install else "")
+        state = "is not available" if isinstance(error, ModuleNotFoundError) else _UNUSABLE
+        return f"{state} ({error})" + (f"; to get it, {backend.install}" if backend.install else "")
 
 
 @lru_cache(maxsize=256)
@@ -107,6 +110,9 @@ def select(name: str, needs: Needs) -> Selection:
     """The kernels for a call, or an `UnsupportedError` that says what would work."""
     found = _search(name, needs)
     if isinstance(found, Selection):
+        for reason in found.passed_over:
+            if _UNUSABLE in reason and not reason.startswith(f"{found.forward.backend.name} "):
+                warnings.warn(f"sp_attn passes over a kernel that it would prefer: {reason}", stacklevel=1)
         return found
     working = [other for other in BACKEND_NAMES if isinstance(_search(other, needs), Selection)]
     if working:

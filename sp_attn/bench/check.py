@@ -45,7 +45,7 @@ class Reference:
                 difference = result[:, torch.searchsorted(positions, known[held])] - expected[:, held]
                 norms = expected.flatten(2).norm(dim=2)  # [batch, tokens]
                 # The mean keeps tokens whose exact value is zero from dividing by it.
-                scale = norms[:, held] + (norms.mean().item() or 1.0)
+                scale = norms[:, held].clamp(min=norms.mean().item() or 1.0)
                 worst = max(worst, (difference.flatten(2).norm(dim=2) / scale).max().item())
         return worst
 

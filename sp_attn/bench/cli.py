@@ -21,10 +21,11 @@ from sp_attn.bench.instruments import describe_machine, synchronize
 from sp_attn.bench.link_profile import CannotMeasure, measure_links, profile_lines
 from sp_attn.bench.measure import Benchmark
 from sp_attn.bench.report import print_result
-from sp_attn.bench.variants import STRATEGIES, list_variants
+from sp_attn.bench.variants import list_variants
 from sp_attn.bench.workloads import SMALL, Workload
 from sp_attn.bench.world import init_world, shares_gpus
 from sp_attn.flag_types import link_profile, positive_int
+from sp_attn.options import STRATEGIES
 
 JSON_VERSION = 1
 GPU_WORKLOADS = ("llama-32k", "wan-480p")
@@ -72,7 +73,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         SPAttention(backend=args.backend)
     except ValueError as error:
         parser.error(str(error))
-    if not list_variants(workloads[0], world_size, args.strategies):
+    names_hybrid = args.strategies is not STRATEGIES and "hybrid" in args.strategies
+    if names_hybrid and not list_variants(workloads[0], world_size, ["hybrid"]):
         parser.error(f"hybrid needs a number of ranks with a divisor, such as 4, 6 or 8, not {world_size}")
     if args.nproc is not None:
         return _launch(args.nproc, _launch_parser().parse_known_args(argv)[1])

@@ -11,8 +11,8 @@ from torch.distributed import ProcessGroup
 
 from sp_attn import Layout, SPAttention
 from sp_attn.bench.workloads import Workload
+from sp_attn.options import STRATEGIES
 
-STRATEGIES = ("auto", "ulysses", "ring", "gather", "hybrid")
 LAYOUTS = ("contiguous", "zigzag", "balanced")
 
 # (q, k, v) -> (out,), or (q, k, v, dout) -> (out, dq, dk, dv); all [batch, tokens, heads, head_dim]

@@ -55,6 +55,8 @@ def test_right_or_refused(device, backend, strategy, feature):
         check(Case(Layout.zigzag(LENGTH), {"backend": backend, **strategy, **options}, **fields), device)
     except UnsupportedError as refusal:
         assert "skip" in feature or backend not in ("auto", "reference"), "these two serve all the rest"
+        can_skip = backend in SKIPPING_BACKENDS and strategy["strategy"] in ("auto", "ulysses")
+        assert not (feature == "skip_softmax" and can_skip)
         assert "skip_softmax" in str(refusal) or "These would work: backend=" in str(refusal)
 
 

@@ -14,7 +14,7 @@ ON_CPU_ONLY = {
 }
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 4, 8, *(pytest.param(n, marks=pytest.mark.slow) for n in (3, 6))])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, pytest.param(6, marks=pytest.mark.slow), 8])
 def test_suite_under_torchrun(ranks):
     arguments, env = ["-q", "-x", "-p", "no:cacheprovider", "tests/distributed"], None
     if ranks in ON_CPU_ONLY and not torch.cuda.is_available():

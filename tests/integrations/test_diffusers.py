@@ -279,7 +279,8 @@ def test_a_grid_that_is_not_the_latents_is_refused():
 def test_without_gates_keeping_every_tile_is_dense_attention():
     arguments, model = inputs("wan", (5, 3, 6)), build("wan")
     expected = model(**arguments).sample
-    parallelize(model, sparse=VideoSparse(grid=None, tile=(4, 4, 4), sparsity=0.0))
+    with pytest.warns(UserWarning, match="not loaded by from_pretrained.* a gate of 0"):
+        parallelize(model, sparse=VideoSparse(grid=None, tile=(4, 4, 4), sparsity=0.0))
     torch.testing.assert_close(model(**arguments).sample, expected, rtol=0, atol=1e-5)
 
 

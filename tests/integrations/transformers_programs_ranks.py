@@ -16,6 +16,7 @@ from tests.integrations.transformers_models import device, from_first_rank  # no
 def output_of(monkeypatch, capsys):
     def run(path, *arguments):
         monkeypatch.setattr(sys, "argv", [path, *arguments])
+        monkeypatch.setattr(dist, "init_process_group", lambda: None)
         monkeypatch.setattr(dist, "destroy_process_group", lambda: None)
         runpy.run_path(path, run_name="__main__")
         return from_first_rank(lambda: capsys.readouterr().out)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from sp_attn import RankMismatchError, UnsupportedError
+from sp_attn import RankMismatchError, SkipSoftmax, UnsupportedError
 from sp_attn.integrations.transformers import last_layout, parallelize
 from tests.distributed.harness import RANK
 from tests.integrations.transformers_models import (
@@ -30,6 +30,11 @@ IDS = tokens(2, 12)
 def test_options_that_the_model_defines(option):
     with pytest.raises(UnsupportedError, match=f"{next(iter(option))} cannot be passed"):
         parallelize(build(), **option)
+
+
+def test_a_gate_on_the_denoising_time():
+    with pytest.raises(UnsupportedError, match="no timestep"):
+        parallelize(build(), skip_softmax=SkipSoftmax(threshold=1e-3, disabled_until_timestep=0.5))
 
 
 def test_a_bad_option_leaves_the_model_as_it_was():
@@ -69,6 +74,7 @@ def test_unknown_models():
         ({"output_attentions": True}, "attention weights"),
         ({"is_causal": False}, "bidirectional"),
         ({"position_ids": packed((6,))}, "whole sequence"),
+        ({"position_ids": packed((12,)) - 3 * (packed((12,)) > 6)}, "fall without returning"),
         ({"labels": IDS[:, :6]}, "whole sequence"),
         ({"labels": IDS, "logits_to_keep": 1}, "logits_to_keep"),
         ({"labels": IDS.index_fill(1, torch.tensor(11), 64)}, "outside the vocabulary"),

@@ -100,9 +100,10 @@ def test_packed_documents_equal_separate_ones():
 
 
 @pytest.mark.parametrize("inputs", [{"attention_mask": torch.ones_like(IDS)}, {}, {"use_cache": False}])
-def test_positions_that_jump_ahead_mean_what_they_do_to_the_stock_model(inputs):
+@pytest.mark.parametrize("step", [40, -1], ids=["jump", "repeat"])
+def test_positions_that_do_not_restart_mean_what_they_do_to_the_stock_model(inputs, step):
     stock, model = pair()
-    positions = (torch.arange(23) + 40 * (torch.arange(23) > 9)).unsqueeze(0)
+    positions = (torch.arange(23) + step * (torch.arange(23) > 9)).unsqueeze(0)
     assert_close(*(m(IDS, position_ids=positions, **inputs).logits for m in (model, stock)))
 
 

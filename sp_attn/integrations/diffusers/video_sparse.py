@@ -1,6 +1,7 @@
 """Video sparse attention for Wan: the grid of a forward's latents, and the checkpoint's gate projections."""
 
 import re
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from sp_attn.skip_softmax.calibration import EXPERTS
 PROJECTION = "to_gate_compress"
 _GATE_WEIGHTS = re.compile(rf"blocks\.\d+(\.attn1)?\.{PROJECTION}\.(weight|bias)")
 _FINGERPRINT = "patch_embedding.bias"
+_REMEDY = f"Load the model from the folder that holds its weights, or give each block a linear layer {PROJECTION}."
 
 
 def on_grid(sparse: VideoSparse, latents: Tensor, patch_size: tuple[int, int, int]) -> VideoSparse:
@@ -50,7 +52,14 @@ def _block_of(layer: str) -> str:
 
 def _projections(model: Any) -> dict[str, nn.Linear]:
     source = internals.checkpoint_of(model)
-    weights = {} if source is None else _gate_weights(model, source)
+    if source is None:
+        warnings.warn(
+            "this model was not loaded by from_pretrained, so the gate projections of its checkpoint, if it has any, "
+            f"cannot be found, and video sparse attention runs with a gate of 0. {_REMEDY}",
+            stacklevel=2,
+        )
+        return {}
+    weights = _gate_weights(model, source)
     projections = {}
     for owner in {key.partition(f".{PROJECTION}.")[0] for key in weights}:
         state = {
@@ -69,11 +78,10 @@ def _gate_weights(model: Any, source: str) -> dict[str, Tensor]:
     root = _local_folder(source)
     folders = [] if root is None else [root, *sorted(root.glob("*/"))]
     indexes = {folder: index for folder in folders if _FINGERPRINT in (index := _index(folder))}
-    remedy = f"Load the model from the folder that holds its weights, or give each block a linear layer {PROJECTION}."
     if not indexes:
         raise ValueError(
             "video sparse attention looks for gate projections in the model's checkpoint, but found no safetensors "
-            f"weights at {source!r}. {remedy}"
+            f"weights at {source!r}. {_REMEDY}"
         )
     gates = {folder: list(filter(_GATE_WEIGHTS.fullmatch, index)) for folder, index in indexes.items()}
     if not any(gates.values()):
@@ -82,7 +90,7 @@ def _gate_weights(model: Any, source: str) -> dict[str, Tensor]:
     if len(own) != 1 and root not in own:
         raise ValueError(
             f"cannot tell which gate projections at {source!r} are this model's: its {_FINGERPRINT} is found in "
-            f"{' and '.join(map(str, own)) or 'none of the files'}. {remedy}"
+            f"{' and '.join(map(str, own)) or 'none of the files'}. {_REMEDY}"
         )
     return {name: _read(indexes[own[0]], name) for name in gates[own[0]]}
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sp_attn import Layout
 from sp_attn.comm.group import GroupRef
+from sp_attn.errors import UnsupportedError
 from sp_attn.layout import placement_in
 
 
@@ -19,12 +20,19 @@ class Deal(NamedTuple):
 
 def later_starts(positions: Tensor, valid: Tensor | None, jumps_count: bool) -> Tensor:
     """Bool [batch, tokens]: where a document other than the row's first starts. Padding starts none."""
-    if valid is None:
-        steps = positions.diff(prepend=positions[:, :1] - 1)
-        return steps != 1 if jumps_count else steps < 1
+    if valid is None and jumps_count:
+        return positions.diff(prepend=positions[:, :1] - 1) != 1
+    valid = torch.ones_like(positions, dtype=torch.bool) if valid is None else valid
     columns = torch.arange(valid.shape[1], device=valid.device).where(valid, -1)
     previous = torch.nn.functional.pad(columns.cummax(1).values[:, :-1], (1, 0), value=-1)  # the last real token
-    return valid & (previous >= 0) & (positions <= positions.gather(1, previous.clamp(min=0)))
+    follows = valid & (previous >= 0)
+    starts = follows & (positions == positions.where(valid, positions.max()).amin(1, keepdim=True))
+    if (follows & ~starts & (positions < positions.gather(1, previous.clamp(min=0)))).any():
+        raise UnsupportedError(
+            "position_ids fall without returning to their row's lowest value, so it is unclear whether a document "
+            "starts there. Start every packed document at the same position."
+        )
+    return starts
 
 
 def joined_boundaries(starts: Tensor) -> list[int]:

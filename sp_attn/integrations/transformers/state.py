@@ -18,6 +18,8 @@ class State:
                 "and how they score it. Drop the option, or change the model's config."
             )
         SPAttention(group, causal=True, **options)  # names a bad option now, and not at the first forward
+        if (skip := options.get("skip_softmax")) and skip.is_gated:
+            raise UnsupportedError("a language model has no timestep; drop skip_softmax's disabled_until_timestep")
         self.group = GroupRef(group)
         self.check = StepCheck(group, options)
         self.last_layout: Layout | None = None

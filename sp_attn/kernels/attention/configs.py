@@ -74,10 +74,7 @@ def choose_launches(arch: int | None, dtype: torch.dtype, width: int) -> Launche
         table = _FLOAT32
     else:
         table = _HOPPER if arch == 90 else _COMPACT
-    for limit, launches in table.items():
-        if width <= limit:
-            return launches
-    raise ValueError("the Triton kernels take head dims up to 256; choose another backend")
+    return table[min(limit for limit in table if width <= limit)]
 
 
 def choose_listed_launches(arch: int | None, dtype: torch.dtype, width: int, slots: int) -> Launches:
