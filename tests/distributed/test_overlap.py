@@ -149,7 +149,8 @@ def test_a_ring_on_two_streams_leaves_no_large_block_to_the_side_stream(device, 
         for x in adopted
         if x.ndim == 4 and 0 <= x.data_ptr() - segment["address"] < segment["total_size"]
     ]
-    assert owners == [torch.cuda.current_stream().cuda_stream]
+    staggers = not causal or RANK in (0, SIZE - 1)  # the others' messages differ by stage
+    assert owners == [torch.cuda.current_stream().cuda_stream] * staggers
 
 
 @pytest.mark.parametrize("pipeline", [*PIPELINES, HYBRID])
