@@ -4,6 +4,7 @@ Their ranks are plain processes, which nothing else stops.
 `python -m tests.faulty_jobs FOLDER` runs them side by side, and writes each rank's log and `exits.json` there.
 """
 
+import gc
 import json
 import os
 import signal
@@ -129,6 +130,7 @@ def watch(children, folder):
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
+    gc.freeze()  # or each rank's exit walks all of torch's objects, which takes seconds on a busy machine
     children = {
         start_rank(name, rank, port, folder): (name, rank)
         for name, port in zip(JOBS, free_ports(len(JOBS)), strict=True)
