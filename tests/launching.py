@@ -33,6 +33,14 @@ def torchrun(ranks, *arguments, timeout, env=None):
     return python(*launcher, *arguments, timeout=timeout, env=env)
 
 
+def pytest_on(ranks, *arguments, timeout=900, env=None):
+    """Run pytest under torchrun, and require that every rank passes."""
+    options = "-q", "-x", "-p", "no:cacheprovider"
+    result = torchrun(ranks, "-m", "pytest", *options, *arguments, timeout=timeout, env=env)
+    assert result.returncode == 0, result.stdout[-8000:]
+    assert result.stdout.count(" passed") == ranks, result.stdout[-8000:]
+
+
 def free_ports(count):
     """Different ports that are free on loopback."""
     sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]

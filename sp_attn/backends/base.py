@@ -44,6 +44,10 @@ class Capabilities:
     sparse_head_dims: Collection[int] | None = None  # where VIDEO_SPARSE holds; None: all
     sparse_dtypes: Collection[torch.dtype] | None = None  # likewise
 
+    @property
+    def dtypes_for_sparse(self) -> tuple[torch.dtype, ...]:
+        return tuple(dtype for dtype in self.dtypes if dtype in (self.sparse_dtypes or self.dtypes))
+
 
 class KernelParams(NamedTuple):
     """What stays the same each time a planned kernel call runs."""

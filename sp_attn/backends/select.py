@@ -82,7 +82,7 @@ def objections(capabilities: Capabilities, needs: Needs) -> list[str]:
     sparse = Feature.VIDEO_SPARSE in needs.features
     if sparse and needs.head_dim not in (can.sparse_head_dims or (needs.head_dim,)):
         found.append(f"unsupported head dim {needs.head_dim} for sparse (it takes {can.sparse_head_dims})")
-    dtypes = [dtype for dtype in can.dtypes if not sparse or dtype in (can.sparse_dtypes or can.dtypes)]
+    dtypes = can.dtypes_for_sparse if sparse else can.dtypes
     if needs.dtype not in dtypes:
         found.append(f"does not support dtype {needs.dtype} (it takes {', '.join(map(str, dtypes))})")
     if needs.device not in can.devices:

@@ -30,8 +30,8 @@ def describe(capabilities: Capabilities) -> dict[str, str]:
     if Feature.DETERMINISTIC_BACKWARD in features and capabilities.deterministic_head_dims is not None:
         features[Feature.DETERMINISTIC_BACKWARD] += f" (up to head dim {max(capabilities.deterministic_head_dims)})"
     if capabilities.sparse_head_dims is not None:
-        dtypes = [dtype for dtype in capabilities.dtypes if dtype in (capabilities.sparse_dtypes or (dtype,))]
-        features[Feature.VIDEO_SPARSE] += f" ({_dtypes(dtypes)}; head dims {_numbers(capabilities.sparse_head_dims)})"
+        dtypes = _dtypes(capabilities.dtypes_for_sparse)
+        features[Feature.VIDEO_SPARSE] += f" ({dtypes}; head dims {_numbers(capabilities.sparse_head_dims)})"
     return {
         "Hardware": describe_hardware(capabilities),
         "dtypes": _dtypes(capabilities.dtypes),

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests.launching import torchrun
+from tests.launching import pytest_on
 
 # Many ranks are slow on a few cores. So on the CPU these launches take only the tests that depend on their number.
 CORE = "test_random.py or any_length or any_head_count or subset"
@@ -16,10 +16,8 @@ ON_CPU_ONLY = {
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4, pytest.param(6, marks=pytest.mark.slow), 8])
 def test_suite_under_torchrun(ranks):
-    arguments, env = ["-q", "-x", "-p", "no:cacheprovider", "tests/distributed"], None
+    arguments, env = ["tests/distributed"], None
     if ranks in ON_CPU_ONLY and not torch.cuda.is_available():
         arguments += ["-k", ON_CPU_ONLY[ranks]]
         env = {"SP_ATTN_RANDOM_CASES": "20", **os.environ}
-    result = torchrun(ranks, "-m", "pytest", *arguments, timeout=900, env=env)
-    assert result.returncode == 0, result.stdout[-8000:]
-    assert result.stdout.count(" passed") == ranks
+    pytest_on(ranks, *arguments, env=env)

@@ -16,15 +16,9 @@ from sp_attn.integrations.diffusers import default_backend, parallelize
 from sp_attn.integrations.diffusers.families import FAMILIES
 from tests.integrations import diffusers_models as tiny
 from tests.integrations.diffusers_models import build, denoise, inputs
-from tests.launching import ON_CPU, torchrun
+from tests.launching import ON_CPU, pytest_on, torchrun
 
 KERNEL_TESTS = "tests/integrations/diffusers_kernels_ranks.py"
-
-
-def pytest_on(ranks, *files, env=None):
-    result = torchrun(ranks, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, timeout=900, env=env)
-    assert result.returncode == 0, result.stdout[-8000:]
-    assert result.stdout.count(" passed") == ranks
 
 
 def test_on_four_cpu_ranks():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sp_attn import SPAttention, UnsupportedError
-from tests.launching import ON_CPU, torchrun
+from tests.launching import ON_CPU, pytest_on
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The fp32 tests stay on the CPU wherever they run. Only the launcher downloads.
@@ -18,10 +18,7 @@ FILES = {
 
 
 def run_on_ranks(ranks, names, env):
-    files = [f"tests/integrations/transformers_{name}_ranks.py" for name in names]
-    result = torchrun(ranks, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files, timeout=900, env=env)
-    assert result.returncode == 0, result.stdout[-8000:]
-    assert result.stdout.count(" passed") == ranks
+    pytest_on(ranks, *(f"tests/integrations/transformers_{name}_ranks.py" for name in names), env=env)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from sp_attn import SPAttention, UnsupportedError
 from sp_attn.comm.group import GroupRef
 from sp_attn.integrations import yunchang as ours
 from sp_attn.integrations.yunchang import AttnType, layers, ranks
-from tests.launching import ON_CPU, python, torchrun
+from tests.launching import ON_CPU, pytest_on, python
 
 X = torch.ones(1, 4, 2, 8)
 
@@ -27,10 +27,7 @@ def one_rank(monkeypatch):
 
 
 def test_on_four_ranks(theirs):
-    options = "-q", "-x", "-p", "no:cacheprovider"
-    result = torchrun(4, "-m", "pytest", *options, "tests/integrations/yunchang_ranks.py", timeout=300, env=ON_CPU)
-    assert result.returncode == 0, result.stdout[-8000:]
-    assert result.stdout.count(" passed") == 4
+    pytest_on(4, "tests/integrations/yunchang_ranks.py", timeout=300, env=ON_CPU)
 
 
 def test_yunchang_itself_is_not_imported():
