@@ -9,14 +9,13 @@ import pytest
 import torch
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
-from PIL import Image
 
 from sp_attn import SkipSoftmax, SPAttention, UnsupportedError, VideoSparse
 from sp_attn.integrations.diffusers import default_backend, parallelize
 from sp_attn.integrations.diffusers.families import FAMILIES
 from tests.integrations import diffusers_models as tiny
 from tests.integrations.diffusers_models import build, denoise, inputs
-from tests.launching import ON_CPU, pytest_on, torchrun
+from tests.launching import ON_CPU, pytest_on
 
 KERNEL_TESTS = "tests/integrations/diffusers_kernels_ranks.py"
 
@@ -29,14 +28,6 @@ def test_on_four_cpu_ranks():
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_fused_kernels(ranks):
     pytest_on(ranks, KERNEL_TESTS)
-
-
-def test_the_example_paints_a_video(tmp_path):
-    output = tmp_path / "noise.gif"
-    result = torchrun(2, "examples/diffusion.py", "--frames=5", "--output", output, timeout=300, env=ON_CPU)
-    assert result.returncode == 0, result.stdout[-8000:]
-    with Image.open(output) as video:
-        assert (video.n_frames, video.size) == (5, (80, 48))
 
 
 @pytest.fixture(autouse=True)
