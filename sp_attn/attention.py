@@ -101,7 +101,10 @@ class SPAttention(torch.nn.Module):
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any) -> Explanation:
         """The plan for the same call. With a layout, one rank may ask alone; without one, all must."""
-        call = Arguments(q, k, v, layout, traced_gradients=None, **arguments)
+        known = SPAttention.forward.__kwdefaults__ or {}
+        if unknown := sorted(arguments.keys() - known.keys()):
+            raise TypeError(f"explain() has no argument {unknown[0]!r}; it takes a call's: {', '.join(known)}")
+        call = Arguments(q, k, v, layout, **arguments)
         if autocast := autocast_device(q):
             q, k, v, gate = follow_autocast(autocast, q, k, v, call.gate)
             call = call._replace(q=q, k=k, v=v, gate=gate)

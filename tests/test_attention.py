@@ -109,6 +109,13 @@ def test_refusals_say_what_would_work(options, arguments, message):
         SPAttention(**options)(**{"q": X, "k": X, "v": X, **arguments})
 
 
+@pytest.mark.parametrize("name", ["mask", "traced_gradients"])
+def test_explain_takes_only_the_arguments_of_a_call(name):
+    q = torch.zeros(1, 4, 2, 8)
+    with pytest.raises(TypeError, match=rf"explain\(\) has no argument '{name}'.*key_mask"):
+        SPAttention().explain(q, q, q, **{name: 1})
+
+
 def test_a_gate_needs_a_timestep_and_is_dense_above_it():
     q, k, v = torch.randn(3, 1, 600, 1, 16, generator=torch.Generator().manual_seed(0))
     attention = SPAttention(skip_softmax=SkipSoftmax(threshold=50.0, disabled_until_timestep=0.6))

@@ -20,6 +20,8 @@ class Deal(NamedTuple):
 
 def later_starts(positions: Tensor, valid: Tensor | None, jumps_count: bool) -> Tensor:
     """Bool [batch, tokens]: where a document other than the row's first starts. Padding starts none."""
+    if positions.shape[1] == 1:  # a decode step, which the search below would make wait for the device
+        return torch.zeros_like(positions, dtype=torch.bool)
     if valid is None and jumps_count:
         return positions.diff(prepend=positions[:, :1] - 1) != 1
     valid = torch.ones_like(positions, dtype=torch.bool) if valid is None else valid
