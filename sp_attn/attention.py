@@ -101,9 +101,8 @@ class SPAttention(torch.nn.Module):
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any) -> Explanation:
         """The plan for the same call. With a layout, one rank may ask alone; without one, all must."""
-        known = SPAttention.forward.__kwdefaults__ or {}
-        if unknown := sorted(arguments.keys() - known.keys()):
-            raise TypeError(f"explain() has no argument {unknown[0]!r}; it takes a call's: {', '.join(known)}")
+        if unknown := sorted(arguments.keys() - _CALL_KEYWORDS):
+            raise TypeError(f"explain() has no argument {unknown[0]!r}; it takes a call's: {', '.join(_CALL_KEYWORDS)}")
         call = Arguments(q, k, v, layout, **arguments)
         if autocast := autocast_device(q):
             q, k, v, gate = follow_autocast(autocast, q, k, v, call.gate)
@@ -123,3 +122,4 @@ class SPAttention(torch.nn.Module):
 
 
 _ARGUMENT_NAMES = frozenset(("group", *(SPAttention.__init__.__kwdefaults__ or ())))
+_CALL_KEYWORDS = tuple(SPAttention.forward.__kwdefaults__ or ())  # read now: a user may wrap `forward` later
