@@ -18,6 +18,7 @@ from sp_attn.backends.select import ALL_BACKENDS, Choice, Selection
 from sp_attn.balance import balanced
 from sp_attn.mask import Mask
 from sp_attn.options import Options
+from sp_attn.plan.model import strategy_label
 from sp_attn.planning import prepare
 from sp_attn.request import Form, Request
 
@@ -83,8 +84,7 @@ def main() -> None:
         own_seeds = seeds[index * MIXES : (index + 1) * MIXES]
         times = [planning_seconds(strategy, long_tailed_mix(seed), seed % RANKS) for seed in own_seeds]
         layout, whole = (statistics.median(column) * 1e3 for column in zip(*times, strict=True))
-        name = f"{strategy}-u{degree}" if degree else strategy
-        print(f"{name:<10}{layout:>10.2f}{whole:>20.2f}")
+        print(f"{strategy_label(strategy, degree):<10}{layout:>10.2f}{whole:>20.2f}")
     print(f"\nThe busiest rank over the mean, in {len(seeds)} mixes:")
     ratios = zip(*(busiest_over_mean(long_tailed_mix(seed)) for seed in seeds), strict=True)
     for name, column in zip(("causal work", "tokens"), ratios, strict=True):

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from sp_attn import Layout, SPAttention
 from sp_attn.bench.workloads import Workload
 from sp_attn.options import STRATEGIES
+from sp_attn.plan.model import strategy_label
 
 LAYOUTS = ("contiguous", "zigzag", "balanced")
 
@@ -38,7 +39,7 @@ class Variant:
 
     @property
     def label(self) -> str:
-        return self.strategy if self.ulysses_degree is None else f"{self.strategy}-u{self.ulysses_degree}"
+        return strategy_label(self.strategy, self.ulysses_degree)
 
 
 ONE_DEVICE = Variant("auto", "contiguous")
@@ -78,9 +79,8 @@ class BoundVariant:
 
 
 def plan_summary(plan: dict[str, Any]) -> str:
-    degree = f"-u{plan['ulysses_degree']}" if plan["strategy"] == "hybrid" else ""
     kernels = dict.fromkeys(filter(None, (plan["backend"], plan["backward_backend"])))
-    return f"{plan['strategy']}{degree} on {'+'.join(kernels)}"
+    return f"{strategy_label(plan['strategy'], plan['ulysses_degree'])} on {'+'.join(kernels)}"
 
 
 def list_variants(

@@ -13,7 +13,7 @@ from sp_attn.mask import fitted_mask
 from sp_attn.plan.choose import Candidate, rank_schedules, strategies
 from sp_attn.plan.cost import GPU, Sizes
 from sp_attn.plan.heads import deal_heads
-from sp_attn.plan.model import Problem
+from sp_attn.plan.model import Problem, strategy_label
 
 _ITEM_SIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
 _HEADINGS = ("strategy", "ms", "efficiency", "waves", "K/V held MiB", "verdict")
@@ -112,7 +112,7 @@ def _preamble(args: argparse.Namespace) -> list[str]:
 def _row(candidate: Candidate, winner: Candidate, args: argparse.Namespace, one_device_seconds: float) -> list[str]:
     schedule, estimate = candidate.schedule, candidate.estimate
     return [
-        f"hybrid-u{schedule.degree}" if schedule.strategy == "hybrid" else schedule.strategy,
+        strategy_label(schedule.strategy, schedule.degree),
         f"{estimate.seconds * 1e3:,.3f}",
         f"{one_device_seconds / args.ranks / estimate.seconds:.0%}",
         str(len(deal_heads(args.heads, args.kv_heads, schedule)[0])),

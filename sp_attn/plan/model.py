@@ -30,6 +30,11 @@ class Schedule(NamedTuple):
     taper: bool = False  # one head in the first wave and in the last, whose transfers nothing hides
 
 
+def strategy_label(strategy: str, degree: int | None) -> str:
+    """A strategy's name in tables."""
+    return f"hybrid-u{degree}" if strategy == "hybrid" else strategy
+
+
 class Piece(NamedTuple):
     """The part of some tensors that one message carries: these rows, and of each tensor a run of heads."""
 
