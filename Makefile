@@ -11,7 +11,7 @@ COMMA := ,
 RUN := $(VENV)/bin/python -m
 READY := $(VENV)/.ready-$(firstword $(shell echo '$(TORCH) $(EXTRAS)' | cksum))
 
-# Every rank of every launch would compile the sources and tests again.
+# Modules are compiled at their first import, since most never are imported. Every rank would otherwise do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint bench venv
@@ -32,6 +32,6 @@ venv: $(READY)
 $(READY): pyproject.toml
 	rm -f $(VENV)/.ready*
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) pip install --quiet '$(TORCH)'
-	$(RUN) pip install --quiet --editable '.[$(EXTRAS)]'
+	$(RUN) pip install --quiet --no-compile '$(TORCH)'
+	$(RUN) pip install --quiet --no-compile --editable '.[$(EXTRAS)]'
 	touch $@

@@ -26,8 +26,9 @@ def every_case():
             yield pytest.param(backend, None, None, id=backend.label, marks=skip)
         else:
             # Triton's interpreter takes seconds a case, and `test_triton_attention` covers it.
-            for case in site.cases[:: 8 if "interpreter" in backend.label else 1]:
-                yield pytest.param(backend, site, case, id=f"{backend.label}: {case.title}")
+            step, marks = (8, pytest.mark.slow) if "interpreter" in backend.label else (1, ())
+            for case in site.cases[::step]:
+                yield pytest.param(backend, site, case, id=f"{backend.label}: {case.title}", marks=marks)
 
 
 def faults(backend, capabilities, case, device):

@@ -3,10 +3,13 @@
 import os
 import re
 
+import pytest
 import torch
 from PIL import Image
 
 from tests.launching import torchrun
+
+pytestmark = pytest.mark.slow  # the GPU job runs them
 
 RANKS = min(torch.cuda.device_count(), 2) or 2  # the examples take one GPU per rank
 
