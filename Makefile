@@ -16,8 +16,9 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint bench venv
 
+# One thread each: beside a launch, OpenMP's threads spin while they wait for a core.
 test: $(READY)
-	$(RUN) pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	OMP_NUM_THREADS=1 $(RUN) pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(READY)
 	$(RUN) ruff check .
