@@ -11,7 +11,7 @@ COMMA := ,
 RUN := $(VENV)/bin/python -m
 READY := $(VENV)/.ready-$(firstword $(shell echo '$(TORCH) $(EXTRAS)' | cksum))
 
-# Modules are compiled at their first import, since most never are imported. Every rank would otherwise do it again.
+# pip compiles nothing, since few modules are ever imported. So keep what imports compile, or every rank repeats it.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint bench venv
