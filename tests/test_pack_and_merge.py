@@ -8,7 +8,7 @@ import torch
 
 from sp_attn.kernels.merge import Partial, merge_plain
 from sp_attn.kernels.pack import Box, PlainPacker, copy_in_words
-from sp_attn.runners.sums import SoftmaxSum
+from sp_attn.runners.sums import SoftmaxSum, Sum
 
 pytest.importorskip("triton")
 from sp_attn.kernels.merge_triton import merge_triton
@@ -113,3 +113,17 @@ def test_a_sum_of_many_parts_rounds_once(seed):
     assert out.dtype == HALF
     torch.testing.assert_close(out.cpu().double(), expected, rtol=torch.finfo(HALF).eps / 2, atol=1e-6)
     torch.testing.assert_close(lse.cpu(), lses.logsumexp(0))
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 9])
+@pytest.mark.parametrize("first_rows", [slice(0, 8), slice(2, 5)], ids=["whole", "partial"])
+def test_a_sum_of_gradients_rounds_once(count, first_rows):
+    # Whole numbers: each is exact in 16 bits, and their sums are exact in fp32 only.
+    limit = round(2 / torch.finfo(HALF).eps)
+    parts = torch.randint(limit, (count, 1, 8, 2, 16), generator=torch.Generator().manual_seed(count))
+    total, expected = Sum(torch.empty(1, 8, 2, 16, dtype=HALF, device=DEVICE)), torch.zeros_like(parts[0])
+    for index, part in enumerate(parts):
+        rows = slice(0, 8) if index else first_rows
+        total.add(rows, part[:, rows].to(DEVICE, HALF), last=index == count - 1)
+        expected[:, rows] += part[:, rows]
+    torch.testing.assert_close(total.result().cpu(), expected.to(HALF), rtol=0, atol=0)

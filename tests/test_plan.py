@@ -114,6 +114,10 @@ def check_stages(plans, visible):
             for wave, stage, parcel in zip(waves, stages, deliver([s.route for s in stages], own), strict=True):
                 assert parcel == expected_parcel((0, 1), stage.keys, wave.kv_heads)
                 assert visible[spelled(wave.queries)][:, spelled(stage.keys)].any(0).all(), "an unseen key was sent"
+        for wave in waves:
+            for blocks in (stage.blocks for stage in wave.stages if stage.blocks):
+                spanned = spelled(wave.queries)[blocks[0].q_start : blocks[-1].q_stop]
+                assert visible[spanned].any(1).all(), "a backward kernel would be given an LSE of -inf"
 
 
 def computed_pairs(problem, plans, rules):

@@ -1,6 +1,7 @@
 """cuDNN's attention, through PyTorch. Fast on shapes that repeat: each new one takes it some 60 ms to plan."""
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -39,11 +40,13 @@ class CudnnKernel(Kernel):
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        dout, q, k, v, out = (_doubled(x).transpose(1, 2) for x in (dout, q, k, v, out))
-        lse = lse.expand(q.shape[:3]).contiguous().unsqueeze(3)
-        seed = q.new_empty((), dtype=torch.int64)  # unread without dropout
+        if self.lone_row or self.lone_key:
+            dout, q, k, v, out = map(_doubled, (dout, q, k, v, out))
+            lse = lse.expand(-1, -1, q.shape[1])
+        dout, q, k, v, out = (x.transpose(1, 2) for x in (dout, q, k, v, out))
+        seed = _unread_seed(self.params.device)
         gradients = aten._scaled_dot_product_cudnn_attention_backward.default(
-            *(_ordered_like(q, dout), q, k, v, _ordered_like(q, out), lse),
+            *(_ordered_like(q, dout), q, k, v, _ordered_like(q, out), lse.contiguous().unsqueeze(3)),
             *(seed, seed, None, None, None, q.shape[2], k.shape[2], 0.0, self.causal),
             scale=self.params.scale,
         )
@@ -59,6 +62,12 @@ def _doubled(x: Tensor) -> Tensor:
     return x.repeat(1, 2, 1, 1) if x.shape[1] == 1 else x
 
 
+@cache
+def _unread_seed(device: torch.device) -> Tensor:
+    """The backward wants one even without dropout."""
+    return torch.empty((), dtype=torch.int64, device=device)
+
+
 def _ordered_like(q: Tensor, x: Tensor) -> Tensor:
     """`x`, dense and in q's dimension order.
 
@@ -66,7 +75,8 @@ def _ordered_like(q: Tensor, x: Tensor) -> Tensor:
     with the strides of an earlier call. This order is the one its own forward produces.
     """
     order = sorted(range(4), key=q.stride, reverse=True)
-    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
+    permuted = x.permute(order)
+    return x if permuted.is_contiguous() else permuted.contiguous().permute([order.index(dim) for dim in range(4)])
 
 
 def _probe(declared: Capabilities) -> Capabilities:

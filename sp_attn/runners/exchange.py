@@ -141,6 +141,7 @@ class Exchange:
         self.parcel = _End(route.receives, dims, batch, size, device)
         self._views = box_views(Box((0, route.rows), tuple((0, heads) for heads in route.heads), 0), dims, batch)
         self._in_order = _lie_in_order(route.receives, route.rows)  # the messages, end to end, are the parcel
+        self._carries_first_only = route.heads[0] > 0 and not any(route.heads[1:])
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         return self.local.pack(tensors)
@@ -161,7 +162,7 @@ class Exchange:
         return [tensor.to(message.dtype) for tensor in tensors] if self.parcel.overlaps else tensors
 
     def send_back(self, group: Group, tensors: Sequence[Tensor]) -> Transfer:
-        if self._in_order and len(tensors) == 1 and (by_token := tensors[0].transpose(0, 1)).is_contiguous():
+        if self._in_order and self._carries_first_only and (by_token := tensors[0].transpose(0, 1)).is_contiguous():
             message = by_token.view(-1)
         else:
             message = self.parcel.pack(tensors)

@@ -136,8 +136,12 @@ class Backward:
     def __init__(self, feed: Feed, attended: Attended, dout: Tensor, dk: Sum, dv: Sum) -> None:
         self.dq, self.dk, self.dv = Sum(attended.q), dk, dv
         self._returning: list[tuple[Exchange, Transfer]] = []
-        by_row = dout, attended.q, attended.out, finite(attended.lse)
-        for index, stage in enumerate(feed.wave.stages):
+        wave = feed.wave
+        self._ends_kv = len(wave.stages) == 1 and not wave.reuses_kv  # no other team or wave adds to them later
+        # Without a key mask, rows that see nothing come before all others, so no kernel call includes one.
+        lse = attended.lse if feed.shared.key_mask is None else finite(attended.lse)
+        by_row = dout, attended.q, attended.out, lse
+        for index, stage in enumerate(wave.stages):
             self._attend(stage, feed.shared.group, *by_row, *feed.take(index))
             self.settle(leave=1)  # the one before travelled while this stage computed
 
@@ -163,14 +167,16 @@ class Backward:
         key_mask: Tensor | None,
     ) -> None:
         dk, dv = (Sum(k), Sum(v)) if stage.exchange else (self.dk, self.dv)
-        for kernel, rows, keys in stage.backward:
-            parts = kernel.backward(
+        for number, (kernel, rows, keys) in enumerate(stage.backward, 1):
+            dq_part, dk_part, dv_part = kernel.backward(
                 *(rows_of(dout, rows), rows_of(q, rows), rows_of(k, keys), rows_of(v, keys), rows_of(out, rows)),
                 rows_of(lse, rows, 2),
                 None if key_mask is None else key_mask[:, :, keys],
             )
-            for total, where, part in zip((self.dq, dk, dv), (rows, keys, keys), parts, strict=True):
-                total.add(where, part)
+            last = self._ends_kv and number == len(stage.backward)
+            self.dq.add(rows, dq_part)
+            dk.add(keys, dk_part, last)
+            dv.add(keys, dv_part, last)
         if stage.exchange:
             self._returning.append((stage.exchange, stage.exchange.send_back(group, (dk.result(), dv.result()))))
 

@@ -19,11 +19,12 @@ class Sum:
         self._like = like
         self._total: Tensor | None = None
 
-    def add(self, rows: slice, part: Tensor) -> None:
+    def add(self, rows: slice, part: Tensor, last: bool = False) -> None:
+        """The `last` part needs no fp32 total: an addition in 16 bits rounds once, as `result` would."""
         if self._total is None and part.shape == self._like.shape:
             self._total = part
         else:
-            rows_of(self.buffer(), rows).add_(part)
+            rows_of(self._total if last and self._total is not None else self.buffer(), rows).add_(part)
 
     def buffer(self) -> Tensor:
         """The running total, for adding to in place."""

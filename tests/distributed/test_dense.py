@@ -20,6 +20,7 @@ from tests.distributed.harness import (
     check,
     counting_inputs,
     every_strategy,
+    forced_grain,
     needs_ranks,
     several_ranks,
 )
@@ -58,6 +59,18 @@ def test_any_head_count(device, backend, strategy, heads):
 def test_pipelined_waves(device, backend, heads_per_wave):
     options = {"backend": backend, "strategy": "ulysses", "causal": True}
     check(Case(Layout.zigzag(70), options, heads=(4 * SIZE, 2 * SIZE), grain=(heads_per_wave, True)), device)
+
+
+@several_ranks
+@pytest.mark.parametrize("dout_by_head", [(1, 1, 1, 1, 256), (256, 1, 1, 1, 1), (3, 256)], ids=str)
+def test_waves_that_share_kv_round_their_gradient_once(device, dout_by_head):
+    """Each head adds its dout to dv, and in bf16 256 + 1 is 256."""
+    layout = Layout.contiguous(8)
+    q, k, v = (layout.shard(x).bfloat16() for x in counting_inputs(8, device, (len(dout_by_head) * SIZE, SIZE)))
+    with forced_grain(1, False):
+        out = SPAttention(strategy="ulysses")(q, k, v.requires_grad_(), layout)
+    out.backward(out.new_tensor(dout_by_head).repeat(SIZE)[:, None].expand_as(out))
+    assert torch.equal(v.grad, torch.full_like(v, sum(dout_by_head)))
 
 
 @pytest.mark.parametrize("strategy", ["ring", "gather"])
