@@ -245,3 +245,16 @@ loaded = {name.partition(".")[0] for name in set(sys.modules) - before} - sys.st
 print(sorted(loaded - {"torch"}), environment == dict(os.environ), torch.cuda.is_initialized())
 """
     assert python("-c", script, timeout=120, env=os.environ).stdout == "['sp_attn'] True False\n"
+
+
+@pytest.mark.parametrize("backend", ["torch", "reference"])
+def test_a_row_whose_scores_overflow_has_the_gradients_of_sdpa(backend):
+    """Its LSE is -inf although no mask empties it."""
+    q, k, v = torch.randn(3, 1, 8, 2, 16, generator=torch.Generator().manual_seed(0))
+    q[:, 0, :, 0], k[:, 0, :, 0] = 1e20, -1e20
+    q[:, 1:, :, 0] = 0  # the other rows keep ordinary scores
+    leaves = [x.requires_grad_() for x in (q, k, v)]
+    out = SPAttention(backend=backend, causal=True)(*leaves)
+    expected = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in leaves), is_causal=True)
+    got, wanted = (torch.autograd.grad(x.sum(), leaves[1:]) for x in (out, expected))
+    torch.testing.assert_close(got, wanted)

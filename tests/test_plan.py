@@ -117,7 +117,7 @@ def check_stages(plans, visible):
         for wave in waves:
             for blocks in (stage.blocks for stage in wave.stages if stage.blocks):
                 spanned = spelled(wave.queries)[blocks[0].q_start : blocks[-1].q_stop]
-                assert visible[spanned].any(1).all(), "a backward kernel would be given an LSE of -inf"
+                assert visible[spanned].any(1).all(), "a kernel is given a row that sees nothing"
 
 
 def computed_pairs(problem, plans, rules):

@@ -138,9 +138,7 @@ class Backward:
         self._returning: list[tuple[Exchange, Transfer]] = []
         wave = feed.wave
         self._ends_kv = len(wave.stages) == 1 and not wave.reuses_kv  # no other team or wave adds to them later
-        # Without a key mask, rows that see nothing come before all others, so no kernel call includes one.
-        lse = attended.lse if feed.shared.key_mask is None else finite(attended.lse)
-        by_row = dout, attended.q, attended.out, lse
+        by_row = dout, attended.q, attended.out, finite(attended.lse)  # overflowing scores give -inf too, unmasked
         for index, stage in enumerate(wave.stages):
             self._attend(stage, feed.shared.group, *by_row, *feed.take(index))
             self.settle(leave=1)  # the one before travelled while this stage computed
