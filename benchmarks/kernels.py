@@ -17,7 +17,7 @@ import torch
 
 from sp_attn.backends import cudnn, fa3, torch_flash, triton
 from sp_attn.backends.base import Backend, Capabilities, Feature, KernelParams
-from sp_attn.blocks import CAUSAL, FULL, Block
+from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block
 
 TOKENS = 16384
 HEADS, KV_HEADS = 32, 8

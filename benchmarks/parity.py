@@ -22,8 +22,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from sp_attn.bench.instruments import describe_machine, spread
 from sp_attn.bench.timing import sample_in_turns
 from sp_attn.bench.world import init_world, shares_gpus
-from sp_attn.flag_types import positive_int
 from sp_attn.integrations.transformers import parallelize
+from sp_attn.plan.flag_types import positive_int
 
 PROMPT = "Explain in a few sentences why the sky is blue.\n"
 

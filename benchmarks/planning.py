@@ -15,12 +15,12 @@ import torch
 from sp_attn import Links
 from sp_attn.backends.base import Backend
 from sp_attn.backends.select import ALL_BACKENDS, Choice, Selection
-from sp_attn.balance import balanced
-from sp_attn.mask import Mask
-from sp_attn.options import Options
+from sp_attn.call.options import Options
+from sp_attn.call.programs import prepare
+from sp_attn.call.request import Form, Request
+from sp_attn.plan.geometry.balance import balanced
+from sp_attn.plan.geometry.mask import Mask
 from sp_attn.plan.model import strategy_label
-from sp_attn.planning import prepare
-from sp_attn.request import Form, Request
 
 RANKS, DOCUMENTS, MIXES = 8, 200, 24
 STRATEGIES = {"auto": None, "ulysses": None, "hybrid": 4, "ring": None, "gather": None}  # and their ulysses_degree

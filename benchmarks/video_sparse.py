@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.kernels import median_seconds
-from sp_attn.video_sparse import VideoSparse, video_sparse_attn
-from sp_attn.video_sparse.config import TILES
-from sp_attn.video_sparse.raster import RasterKernel
+from sp_attn.features.video_sparse import VideoSparse, video_sparse_attn
+from sp_attn.features.video_sparse.config import TILES
+from sp_attn.features.video_sparse.raster import RasterKernel
 
 RESULTS = ("out", "dq", "dk", "dv", "dgate")
 

@@ -2,11 +2,11 @@
 
 from sp_attn.attention import SPAttention
 from sp_attn.errors import RankMismatchError, UnsupportedError
+from sp_attn.features.skip_softmax import SkipCalibration, SkipSoftmax
+from sp_attn.features.video_sparse import VideoSparse, video_sparse_attn
 from sp_attn.kv_cache import ShardedKVCache
 from sp_attn.layout import Layout
 from sp_attn.links import Link, Links
-from sp_attn.skip_softmax import SkipCalibration, SkipSoftmax
-from sp_attn.video_sparse import VideoSparse, video_sparse_attn
 
 __all__ = [
     "Layout",

@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_attn.admission import Settings, admit, backward_check, begin
-from sp_attn.cached_call import attend_with_cache, with_cached_keys
-from sp_attn.checks import flag, timeout_seconds
+from sp_attn.call.admission import Settings, admit, backward_check, begin
+from sp_attn.call.cached import attend_with_cache, with_cached_keys
+from sp_attn.call.explanation import Explanation, explain
+from sp_attn.call.options import Options
+from sp_attn.call.request import Arguments
+from sp_attn.call.traced import attend_in_graph, recipe_of
 from sp_attn.comm.group import GroupLike, GroupRef
-from sp_attn.compiled import attend_in_graph, recipe_of
-from sp_attn.dtypes import autocast_device, follow_autocast
-from sp_attn.explanation import Explanation, explain
+from sp_attn.features.skip_softmax import SkipSoftmax
+from sp_attn.features.video_sparse import VideoSparse
 from sp_attn.kv_cache import ShardedKVCache
 from sp_attn.layout import Layout
 from sp_attn.links import Links
-from sp_attn.options import Options
-from sp_attn.request import Arguments
-from sp_attn.runners.autograd import run
-from sp_attn.skip_softmax import SkipSoftmax
-from sp_attn.video_sparse import VideoSparse
+from sp_attn.runtime.autograd import run
+from sp_attn.support.checks import flag, timeout_seconds
+from sp_attn.support.dtypes import autocast_device, follow_autocast
 
 
 class SPAttention(torch.nn.Module):

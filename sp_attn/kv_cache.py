@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from sp_attn.checks import integer, integers
 from sp_attn.comm import tokens
 from sp_attn.comm.group import Group, GroupLike, GroupRef
 from sp_attn.layout import require_same_ranks
-from sp_attn.placement import Placement, contiguous
+from sp_attn.plan.geometry.placement import Placement, contiguous
 from sp_attn.plan.holders import cropped, grow
+from sp_attn.support.checks import integer, integers
 
 _SPARE_PART, _SPARE_ROWS = 4, 16  # a new buffer has a quarter more rows than it needs, and these
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_attn import balance, placement
-from sp_attn.checks import document_boundaries, integer, integers
 from sp_attn.comm import tokens
 from sp_attn.comm.group import Group, GroupLike, GroupRef, group_named
-from sp_attn.limits import Limit
-from sp_attn.placement import Placement
-from sp_attn.ranges import Range, Ranges
-from sp_attn.tracing import constant_while_tracing, text_as_tensor
+from sp_attn.plan.geometry import balance, placement
+from sp_attn.plan.geometry.placement import Placement
+from sp_attn.plan.geometry.ranges import Range, Ranges
+from sp_attn.support.checks import document_boundaries, integer, integers
+from sp_attn.support.limits import Limit
+from sp_attn.support.tracing import constant_while_tracing, text_as_tensor
 
 
 @dataclass(frozen=True, repr=False)

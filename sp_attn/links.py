@@ -7,7 +7,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, cast
 
-from sp_attn.json_file import Node, read_json
+from sp_attn.support.json_file import Node, read_json
 
 PROFILE_VERSION = 1
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from sp_attn import Layout
-from sp_attn.balance import balanced
 from sp_attn.bench.workloads import WORKLOADS
 from sp_attn.layout import _place
+from sp_attn.plan.geometry.balance import balanced
 from tests.random_cases import cuts, random_layout, spelled
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sp_attn.backends.base import Kernel
-from sp_attn.dtypes import accumulation_dtype
+from sp_attn.support.dtypes import accumulation_dtype
 
 _CHUNK_ROWS = 256
 

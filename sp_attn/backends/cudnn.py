@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Kernel, KernelParams
-from sp_attn.blocks import CAUSAL, Block, BlockRules
+from sp_attn.plan.geometry.blocks import CAUSAL, Block, BlockRules
 
 aten = torch.ops.aten
 

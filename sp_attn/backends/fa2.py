@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sp_attn.backends.base import FLASH_HEAD_DIMS, HALF_DTYPES, Backend, Capabilities, KernelParams
 from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments, out_and_lse, without_dispatcher
-from sp_attn.blocks import Block, BlockRules
+from sp_attn.plan.geometry.blocks import Block, BlockRules
 
 _MODULE = "flash_attn.flash_attn_interface"
 

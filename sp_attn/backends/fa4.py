@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, KernelParams
 from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments, out_and_lse
-from sp_attn.blocks import Block, BlockRules
+from sp_attn.plan.geometry.blocks import Block, BlockRules
 
 _MODULE = "flash_attn.cute.interface"
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sp_attn.backends.base import Feature, Kernel, KernelParams
-from sp_attn.blocks import CAUSAL, Block
 from sp_attn.kernels.tables import upload
+from sp_attn.plan.geometry.blocks import CAUSAL, Block
 
 # Of a full build of FlashAttention 2, 3 or 4. The key mask is ours: see `_Packing`.
 FLASH_FEATURES = Feature.WINDOW | Feature.SOFTCAP | Feature.KEY_MASK | Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Kernel, KernelParams
-from sp_attn.blocks import CAUSAL, FULL, Block, BlockRules
 from sp_attn.errors import UnsupportedError
+from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block, BlockRules
 
 INSTALL = "pip install flashinfer-python (it compiles its kernels with nvcc at first use)"
 

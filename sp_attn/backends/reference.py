@@ -6,9 +6,9 @@ from torch import Tensor
 from sp_attn.backends.base import FLOAT_DTYPES, Backend, Capabilities, Feature
 from sp_attn.backends.chunked import ChunkedKernel, sum_repeated_heads
 from sp_attn.backends.skip_rule import drop_tiles
-from sp_attn.blocks import BlockRules
-from sp_attn.dtypes import accumulation_dtype
 from sp_attn.kernels.merge import finite
+from sp_attn.plan.geometry.blocks import BlockRules
+from sp_attn.support.dtypes import accumulation_dtype
 
 
 class ReferenceKernel(ChunkedKernel):

@@ -6,7 +6,7 @@ from torch import Tensor
 from sp_attn.backends.base import FLASH_HEAD_DIMS, FLOAT_DTYPES, HALF_DTYPES, Backend, Capabilities, Feature
 from sp_attn.backends.chunked import ChunkedKernel, hide_masked, sum_repeated_heads
 from sp_attn.backends.flash_family import FlashKernel, Segments
-from sp_attn.blocks import CAUSAL, FULL, BlockRules
+from sp_attn.plan.geometry.blocks import CAUSAL, FULL, BlockRules
 
 aten = torch.ops.aten
 

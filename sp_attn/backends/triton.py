@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Kernel, KernelParams
-from sp_attn.blocks import Block, BlockRules
 from sp_attn.kernels import sparse
 from sp_attn.kernels.attention.bands import Bands
+from sp_attn.plan.geometry.blocks import Block, BlockRules
 
 _OLDEST_TRITON = (3, 6)
 _HEAD_DIMS = range(1, 257)

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, KernelParams
 from sp_attn.backends.flashinfer import INSTALL, SequenceKernel, from_log2, import_prefill
-from sp_attn.blocks import Block, BlockRules
 from sp_attn.errors import UnsupportedError
 from sp_attn.kernels.tables import upload
+from sp_attn.plan.geometry.blocks import Block, BlockRules
 
 _HOPPER = Capabilities(
     devices=("cuda",),

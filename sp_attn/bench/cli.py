@@ -24,8 +24,8 @@ from sp_attn.bench.report import print_result
 from sp_attn.bench.variants import list_variants
 from sp_attn.bench.workloads import SMALL, Workload
 from sp_attn.bench.world import init_world, shares_gpus
-from sp_attn.flag_types import link_profile, positive_int
-from sp_attn.options import STRATEGIES
+from sp_attn.call.options import STRATEGIES
+from sp_attn.plan.flag_types import link_profile, positive_int
 
 JSON_VERSION = 1
 GPU_WORKLOADS = ("llama-32k", "wan-480p")

@@ -8,7 +8,7 @@ import torch
 
 from sp_attn.bench.variants import LAYOUTS
 from sp_attn.bench.workloads import DTYPES, SMALL, WORKLOADS, Workload
-from sp_attn.flag_types import positive_int
+from sp_attn.plan.flag_types import positive_int
 
 _SHAPE_FIELDS = ("tokens", "heads", "kv_heads", "head_dim", "batch", "dtype", "causal", "window", "backward")
 

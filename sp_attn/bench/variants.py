@@ -11,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from sp_attn import Layout, SPAttention
 from sp_attn.bench.workloads import Workload
-from sp_attn.options import STRATEGIES
+from sp_attn.call.options import STRATEGIES
 from sp_attn.plan.model import strategy_label
 
 LAYOUTS = ("contiguous", "zigzag", "balanced")

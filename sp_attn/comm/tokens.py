@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sp_attn.comm.group import Group
 from sp_attn.comm.transfer import Transfer
-from sp_attn.placement import Placement
-from sp_attn.ranges import Buffer, Ranges, count, intersect
+from sp_attn.plan.geometry.placement import Placement
+from sp_attn.plan.geometry.ranges import Buffer, Ranges, count, intersect
 
 
 def take(x: Tensor, ranges: Ranges, dim: int) -> Tensor:

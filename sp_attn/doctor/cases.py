@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from sp_attn.backends.base import Capabilities, Feature
-from sp_attn.blocks import CAUSAL, FULL, Block
+from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block
 
 
 class Case(NamedTuple):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from sp_attn.backends.base import Backend, Capabilities
-from sp_attn.devices import arch_of
 from sp_attn.doctor.cases import Case, cases_for
 from sp_attn.doctor.support_table import describe_hardware
+from sp_attn.support.devices import arch_of
 
 _LIBRARIES = (
     "sp_attn",

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_attn.checks import flag, timeout_seconds
 from sp_attn.comm import agreement
 from sp_attn.comm.group import GroupLike, GroupRef
+from sp_attn.support.checks import flag, timeout_seconds
 
 _PRIME = 2**31 - 1
 _SCRAMBLERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)  # odd, and large enough to wrap around

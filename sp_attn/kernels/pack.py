@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sp_attn.kernels import has_triton
-from sp_attn.ranges import Range, span
+from sp_attn.plan.geometry.ranges import Range, span
 
 
 class Box(NamedTuple):

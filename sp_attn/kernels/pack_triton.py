@@ -11,7 +11,7 @@ from torch import Tensor
 from sp_attn.kernels.launcher import Launcher
 from sp_attn.kernels.pack import Box, row_width
 from sp_attn.kernels.tables import upload
-from sp_attn.ranges import NOTHING, span
+from sp_attn.plan.geometry.ranges import NOTHING, span
 
 _TILE_ELEMENTS = 8192
 _ENTRY = tl.constexpr(13)  # table words per box

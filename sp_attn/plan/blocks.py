@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from sp_attn.blocks import CAUSAL, FULL, Block, BlockRules
-from sp_attn.mask import Mask
-from sp_attn.ranges import Buffer, Range, Ranges
+from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block, BlockRules
+from sp_attn.plan.geometry.mask import Mask
+from sp_attn.plan.geometry.ranges import Buffer, Range, Ranges
 
 
 class Call(NamedTuple):

@@ -5,12 +5,12 @@ from functools import cache
 from itertools import zip_longest
 from typing import NamedTuple
 
-from sp_attn.placement import Placement
 from sp_attn.plan.blocks import find_blocks
+from sp_attn.plan.geometry.placement import Placement
+from sp_attn.plan.geometry.ranges import NOTHING, Buffer, Range, Ranges, count, intersect, span, union
 from sp_attn.plan.heads import IDLE, Share, deal_heads
 from sp_attn.plan.model import Piece, Plan, Problem, Route, Schedule, Stage, Wave
 from sp_attn.plan.teams import Teams, form_teams
-from sp_attn.ranges import NOTHING, Buffer, Range, Ranges, count, intersect, span, union
 
 
 class _Order(NamedTuple):

@@ -4,16 +4,16 @@ import argparse
 from collections.abc import Sequence
 from itertools import accumulate
 
-from sp_attn import balance, placement
 from sp_attn.errors import UnsupportedError
-from sp_attn.flag_types import link_profile, positive_int
-from sp_attn.limits import Limit
 from sp_attn.links import Links
-from sp_attn.mask import fitted_mask
 from sp_attn.plan.choose import Candidate, rank_schedules, strategies
 from sp_attn.plan.cost import GPU, Sizes
+from sp_attn.plan.flag_types import link_profile, positive_int
+from sp_attn.plan.geometry import balance, placement
+from sp_attn.plan.geometry.mask import fitted_mask
 from sp_attn.plan.heads import deal_heads
 from sp_attn.plan.model import Problem, strategy_label
+from sp_attn.support.limits import Limit
 
 _ITEM_SIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
 _HEADINGS = ("strategy", "ms", "efficiency", "waves", "K/V held MiB", "verdict")

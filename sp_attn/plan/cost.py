@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from sp_attn.links import Links
+from sp_attn.plan.geometry.ranges import count, intersect, span
 from sp_attn.plan.heads import IDLE, Share, deal_heads
 from sp_attn.plan.model import SMS_FOR_NCCL, Problem, Schedule
 from sp_attn.plan.teams import form_teams
-from sp_attn.ranges import count, intersect, span
 
 
 class Hardware(NamedTuple):

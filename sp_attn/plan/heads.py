@@ -4,8 +4,8 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
+from sp_attn.plan.geometry.ranges import NOTHING, Range, span, split_evenly
 from sp_attn.plan.model import Schedule
-from sp_attn.ranges import NOTHING, Range, span, split_evenly
 
 
 class Share(NamedTuple):

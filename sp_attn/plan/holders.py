@@ -3,8 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from sp_attn.placement import Placement, concat, placed
-from sp_attn.ranges import Range, intersect
+from sp_attn.plan.geometry.placement import Placement, concat, placed
+from sp_attn.plan.geometry.ranges import Range, intersect
 
 # A rank may exceed its share by this part of it. Tokens then go to one rank in runs that grow with the cache,
 # so the number of ranges grows with the logarithm of its length.

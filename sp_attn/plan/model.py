@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from sp_attn.blocks import Block
-from sp_attn.mask import Mask
-from sp_attn.placement import Placement
-from sp_attn.ranges import Range, Ranges
+from sp_attn.plan.geometry.blocks import Block
+from sp_attn.plan.geometry.mask import Mask
+from sp_attn.plan.geometry.placement import Placement
+from sp_attn.plan.geometry.ranges import Range, Ranges
 
 SMS_FOR_NCCL = 4  # left free beside a transfer: a persistent attention kernel holds its SMs until it ends
 

@@ -4,9 +4,9 @@ from bisect import bisect_left, bisect_right
 from functools import cached_property, lru_cache
 from itertools import chain
 
-from sp_attn.placement import Placement
+from sp_attn.plan.geometry.placement import Placement
+from sp_attn.plan.geometry.ranges import Buffer, Range, Ranges, count, split_evenly, union
 from sp_attn.plan.model import Problem
-from sp_attn.ranges import Buffer, Range, Ranges, count, split_evenly, union
 
 
 class Teams:

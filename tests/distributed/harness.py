@@ -14,8 +14,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sp_attn import Layout, SPAttention, planning
+from sp_attn import Layout, SPAttention
 from sp_attn.backends.select import ALL_BACKENDS, installed
+from sp_attn.call import programs
 from sp_attn.plan import choose
 from sp_attn.plan.model import Schedule
 from tests import oracle
@@ -74,10 +75,10 @@ def forced_grain(heads_per_wave, split_queries, taper=False):
     def schedules(problem, strategy, degree, *_):
         return [Schedule(strategy, degree, heads_per_wave, split_queries, taper)]
 
-    planning.prepare.cache_clear()
+    programs.prepare.cache_clear()
     with mock.patch.object(choose, "_schedules", schedules):
         yield
-    planning.prepare.cache_clear()
+    programs.prepare.cache_clear()
 
 
 def check(case, device, seed=0):

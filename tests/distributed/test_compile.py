@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from sp_attn import Layout, RankMismatchError, SkipSoftmax, SPAttention, UnsupportedError
-from sp_attn.runners import ulysses
+from sp_attn.runtime import ulysses
 from tests.distributed.harness import (
     HEAD_DIM,
     ON_GPU,

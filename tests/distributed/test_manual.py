@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tests.distributed.harness import ON_GPU, needs_ranks
-from tests.test_structure import PAGES
+from tests.project.test_structure import PAGES
 
 
 def blocks_of(page):

@@ -1,4 +1,4 @@
-"""A rank that falls out of step between calls. `tests/test_faults.py` has those that fail inside one."""
+"""A rank that falls out of step between calls. `tests/comm/test_faults.py` has those that fail inside one."""
 
 import pytest
 import torch.distributed as dist

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from sp_attn import Layout, SPAttention
 from sp_attn.backends.base import Kernel
 from sp_attn.comm.transfer import Transfer
-from sp_attn.runners import program
-from sp_attn.runners.lanes import TwoLanes
+from sp_attn.runtime import program
+from sp_attn.runtime.lanes import TwoLanes
 from tests.distributed.harness import ON_GPU, RANK, SIZE, Case, forced_grain, needs_ranks
 from tests.distributed.wrapping import LENGTH, assert_attention, check_wrapped, draw, out_and_gradients
 

@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from sp_attn import Layout, SPAttention, UnsupportedError, planning
-from sp_attn.runners import program
+from sp_attn import Layout, SPAttention, UnsupportedError
+from sp_attn.call import programs
+from sp_attn.runtime import program
 from tests.distributed.harness import DTYPE, ON_GPU, SIZE, assert_values, counting_inputs, forced_grain, needs_ranks
 from tests.distributed.wrapping import LENGTH, assert_attention, draw, out_and_gradients
 
@@ -125,7 +126,7 @@ def test_what_a_cuda_graph_cannot_hold_is_refused(device):
         "needs a layout": {},
         "list of ints": {"layout": layout, "cu_seqlens": documents},
     }
-    planning.prepare.cache_clear()
+    programs.prepare.cache_clear()
     attention.explain(q, k, v, layout)  # plans, but runs nothing
     with graph_and_stream() as (graph, stream), torch.cuda.graph(graph, stream=stream):
         q = q + 1  # an empty graph draws a warning

@@ -13,7 +13,7 @@ from torch import nn
 
 from sp_attn.bench.world import init_world
 from tests import sparse_oracle
-from tests.test_skip_rule import SCALE, one_head
+from tests.backends.test_skip_rule import SCALE, one_head
 
 WIDTH = 16  # of the text's embeddings
 _HEADS = {"num_attention_heads": 3, "attention_head_dim": 12, "num_layers": 2}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sp_attn import SkipCalibration, SkipSoftmax
-from sp_attn.skip_softmax.calibration import EXPERTS, FIRST_EXPERT, SECTION, Curve
+from sp_attn.features.skip_softmax.calibration import EXPERTS, FIRST_EXPERT, SECTION, Curve
 
 _USUAL_TRAINING_STEPS = 1000
 _NO_CURVE = Curve(None, None)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from sp_attn import VideoSparse
+from sp_attn.features.skip_softmax.calibration import EXPERTS
 from sp_attn.integrations.diffusers import internals
-from sp_attn.skip_softmax.calibration import EXPERTS
 
 PROJECTION = "to_gate_compress"
 _GATE_WEIGHTS = re.compile(rf"blocks\.\d+(\.attn1)?\.{PROJECTION}\.(weight|bias)")

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from sp_attn.attention import SPAttention
-from sp_attn.checks import flag, integers
 from sp_attn.comm import agreement
 from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.yunchang.kernels import AttnType, backend_for
 from sp_attn.integrations.yunchang.ranks import Grid, current_grid, layout_on
 from sp_attn.integrations.yunchang.shards import EXTRACT_FUNC_DICT, refuse_stripes
+from sp_attn.support.checks import flag, integers
 
 
 class _Layer(torch.nn.Module):

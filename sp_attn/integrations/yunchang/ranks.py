@@ -8,11 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from sp_attn.checks import flag, integer
 from sp_attn.comm.group import Group, GroupRef
 from sp_attn.integrations.step_check import StepCheck
 from sp_attn.layout import Layout
-from sp_attn.ranges import Ranges
+from sp_attn.plan.geometry.ranges import Ranges
+from sp_attn.support.checks import flag, integer
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from sp_attn.checks import integer
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.yunchang.kernels import LIBRARY_RINGS
 from sp_attn.integrations.yunchang.ranks import current_grid, layout_on
+from sp_attn.support.checks import integer
 
 
 def basic_extract_local(

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sp_attn.devices import arch_of
 from sp_attn.kernels.attention.backward import dkdv_kernel, dq_kernel
 from sp_attn.kernels.attention.bands import BandTiles
 from sp_attn.kernels.attention.configs import Launch, Variant, choose_launches, choose_listed_launches
@@ -16,6 +15,7 @@ from sp_attn.kernels.attention.operands import Strided, described, padded, strid
 from sp_attn.kernels.attention.results import GatedOutput, PooledGradient
 from sp_attn.kernels.attention.scores import LARGE_SOFTCAP, logit_factors
 from sp_attn.kernels.attention.walk import TileLists
+from sp_attn.support.devices import arch_of
 
 
 def _mask_arguments(key_mask: Tensor | None) -> tuple[Tensor | None, int, int]:

@@ -5,7 +5,6 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from sp_attn.blocks import Block
 from sp_attn.errors import UnsupportedError
 from sp_attn.kernels.attention.bands import Bands
 from sp_attn.kernels.attention.launch import AttentionKernels, TiledAttention
@@ -15,6 +14,7 @@ from sp_attn.kernels.sparse import DTYPES, HEAD_DIMS
 from sp_attn.kernels.sparse.pooling import split_dout, tile_and_pool
 from sp_attn.kernels.sparse.selection import lists_of_keys, lists_of_queries, select_tiles
 from sp_attn.kernels.sparse.tiling import Tiling
+from sp_attn.plan.geometry.blocks import Block
 
 
 class TritonSparseAttention:

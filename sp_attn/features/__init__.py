@@ -1,0 +1,1 @@
+"""Approximations that run only when asked for."""

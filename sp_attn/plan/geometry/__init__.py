@@ -1,0 +1,1 @@
+"""Small immutable values: which positions a rank holds, and which keys a query sees."""

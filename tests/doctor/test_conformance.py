@@ -1,0 +1,147 @@
+"""The doctor's suite on every backend that can run here, and proof that the suite catches faults."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from sp_attn.backends import reference
+from sp_attn.backends.select import ALL_BACKENDS
+from sp_attn.doctor import __main__ as doctor
+from sp_attn.doctor import machine
+from sp_attn.doctor.cases import cases_for
+from sp_attn.doctor.conformance import check
+
+(REFERENCE,) = reference.BACKENDS
+
+
+def every_case():
+    for backend in ALL_BACKENDS:
+        try:
+            site = machine.locate(backend)
+        except machine.UnavailableError as reason:
+            skip = pytest.mark.skip(reason=f"{backend.label}: {reason}")
+            yield pytest.param(backend, None, None, id=backend.label, marks=skip)
+        else:
+            # Triton's interpreter takes seconds a case, and `test_triton_attention` covers it.
+            step, marks = (8, pytest.mark.slow) if "interpreter" in backend.label else (1, ())
+            for case in site.cases[::step]:
+                yield pytest.param(backend, site, case, id=f"{backend.label}: {case.title}", marks=marks)
+
+
+def faults(backend, capabilities, case, device):
+    return [str(finding) for finding in check(backend, capabilities, case, device) if not finding.passed]
+
+
+@pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter")
+@pytest.mark.parametrize(("backend", "site", "case"), list(every_case()))
+def test_backend_matches_float64(backend, site, case):
+    assert faults(backend, site.capabilities, case, site.device) == []
+
+
+def faulty(forward=None, backward=None, params=None):
+    """The reference backend with a fault: each function wraps or changes the part it is named for."""
+
+    class Faulty(reference.ReferenceKernel):
+        def __init__(self, blocks, given):
+            super().__init__(blocks, params(given) if params else given)
+
+        def forward(self, *arguments):
+            return forward(super().forward, *arguments) if forward else super().forward(*arguments)
+
+        def backward(self, *arguments):
+            return backward(self, *arguments) if backward else super().backward(*arguments)
+
+    return replace(REFERENCE, kernel=Faulty)
+
+
+def with_lse(change):
+    def forward(run, *arguments):
+        out, lse = run(*arguments)
+        return out, change(lse)
+
+    return faulty(forward)
+
+
+def ignores_strides(run, q, k, v, mask):
+    return run(q, k, v.as_strided(v.shape, v.contiguous().stride()), mask)
+
+
+def interleaves_kv_heads(run, q, k, v, mask):
+    return run(q, k.repeat(1, 1, 2, 1), v.repeat(1, 1, 2, 1), mask)
+
+
+def loses_late_keys(run, q, k, v, mask):
+    return run(q, k, v * (torch.arange(v.shape[1]) < 299).view(-1, 1, 1), mask)
+
+
+def overwrites_q(run, q, k, v, mask):
+    result = run(q, k, v, mask)
+    q[0, 0, 0, 0] = 0
+    return result
+
+
+def uses_its_own_lse(kernel, dout, q, k, v, out, lse, mask):
+    return reference.ReferenceKernel.backward(kernel, dout, q, k, v, *kernel.forward(q, k, v, mask), mask)
+
+
+FAULTS = {
+    "LSE in base 2": (with_lse(lambda lse: lse / math.log(2)), "16 tokens", "LSE"),
+    "+inf on empty rows": (with_lse(lambda x: x.masked_fill(x.isinf(), math.inf)), "key mask", "LSE"),
+    "default scale": (faulty(params=lambda p: p._replace(scale=p.head_dim**-0.5)), "16 tokens", "output"),
+    "no softcap": (faulty(params=lambda p: p._replace(softcap=0.0)), "softcap", "output"),
+    "never skips": (faulty(params=lambda p: p._replace(skip_threshold=None)), "skip-softmax", "output"),
+    "skips too much": (faulty(params=lambda p: p._replace(skip_threshold=0.4)), "skip-softmax", "output"),
+    "no key mask": (faulty(lambda run, q, k, v, mask: run(q, k, v, None)), "key mask", "output"),
+    "strides": (faulty(ignores_strides), "strided", "output"),
+    "head order": (faulty(interleaves_kv_heads), "one row", "output"),
+    "one key in 300": (faulty(loses_late_keys), "more keys than rows", "output"),
+    "overwritten input": (faulty(overwrites_q), "16 tokens", "input"),
+    "the blocks' own LSE": (faulty(backward=uses_its_own_lse), "full", "dq"),
+}
+
+
+@pytest.mark.parametrize(("backend", "case_name", "subject"), FAULTS.values(), ids=FAULTS)
+def test_suite_catches_a_fault_in_bf16(backend, case_name, subject):
+    case = next(case for case in cases_for(backend.capabilities, "cpu", None) if case.name == case_name)
+    assert case.dtype == torch.bfloat16
+    found = faults(backend, backend.capabilities, case, torch.device("cpu"))
+    assert any(fault.startswith(subject) for fault in found), found
+
+
+def crashes(*_):
+    raise RuntimeError("no nvcc")
+
+
+def uninstalled(_):
+    raise ImportError("No module named 'fast'")
+
+
+@pytest.mark.parametrize(
+    ("backend", "argv", "status", "says"),
+    [
+        (REFERENCE, [], 0, "passed 1 cases"),
+        (FAULTS["LSE in base 2"][0], [], 1, "LSE: error"),
+        (replace(REFERENCE, kernel=crashes), [], 1, "RuntimeError: no nvcc"),
+        (
+            replace(REFERENCE, probe=uninstalled, install="pip install fast[all]"),
+            [],
+            0,
+            "pip install fast[all]",
+        ),
+        (replace(REFERENCE, probe=uninstalled), ["--backend", "reference"], 1, "No module named 'fast'"),
+    ],
+)
+def test_doctor_verdict(monkeypatch, capsys, backend, argv, status, says):
+    monkeypatch.setattr(doctor, "ALL_BACKENDS", (backend,))
+    monkeypatch.setattr(machine, "cases_for", lambda *arguments: cases_for(*arguments)[2:3])
+    assert doctor.main(argv) == status
+    assert says in capsys.readouterr().out
+
+
+def test_support_table_in_the_docs_is_current(capsys):
+    assert doctor.main(["--markdown"]) == 0
+    page = (Path(__file__).parents[2] / "docs" / "backends.md").read_text()
+    assert f"\n\n{capsys.readouterr().out}\n" in page, "paste in `python -m sp_attn.doctor --markdown`"
