@@ -147,7 +147,7 @@ def placement_in(layout: Layout, group: Group, name: str) -> Placement:
 
 
 def require_same_ranks(subject: str, a: Group, b: Group) -> None:
-    if a.handle is not b.handle and a.global_ranks() != b.global_ranks():
+    if a.members is not b.members and a.global_ranks() != b.global_ranks():
         raise ValueError(
             f"{subject} must be built with the same group; got ranks {a.global_ranks()} and {b.global_ranks()}"
         )

@@ -46,7 +46,7 @@ def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Req
                 "the ranks exchange their lengths on the host; pass Layout.contiguous(seq_len) or Layout.from_lengths"
             )
         request = _validated(settings, group, call)
-        agreed = _agreed_fields(request, call) if check else {}
+        agreed = agreement.Claim(_agreed_fields(request, call) if check else {})
     except Exception as error:
         agreement.report_failure(group, error, settings.timeout)
         raise
@@ -76,7 +76,7 @@ def backward_check(settings: Settings, group: Group, call: Arguments) -> Backwar
     """For the call just admitted. Ranks that ran equal calls' backwards in different orders would mix gradients."""
     if group.size == 1 or not is_checked(settings, call):
         return None
-    agreed = {"backward of": f"the group's checked call number {agreement.last_call(group)}"}
+    agreed = agreement.Claim({"backward of": f"the group's checked call number {agreement.last_call(group)}"})
 
     def check(refusal: Exception | None) -> None:
         if refusal:

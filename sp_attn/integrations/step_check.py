@@ -45,7 +45,7 @@ class StepCheck:
         except Exception as error:
             agreement.report_failure(group, error, self._timeout)
             raise
-        agreement.agree(group, printed, None, self._timeout)
+        agreement.agree(group, agreement.Claim(printed), None, self._timeout)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:

@@ -169,8 +169,8 @@ def test_a_mesh_dimension_as_the_group(device):
     q, k, v = map(layout.shard, counting_inputs(8, device))
     replica = mesh["dp"].get_local_rank()
     assert_values(SPAttention(mesh["sp"])(q, k, v + replica, layout), 3.5 + replica)
-    with pytest.raises(ValueError, match="2-D DeviceMesh"):
-        SPAttention(mesh)
+    with pytest.raises(ValueError, match="3-D DeviceMesh"):
+        SPAttention(init_device_mesh(device.type, (1, 2, SIZE // 2)))
 
 
 @several_ranks

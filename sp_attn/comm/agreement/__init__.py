@@ -4,8 +4,6 @@ Each rank appends its record and counts itself in. The last to arrive reads all 
 A rank that tires of waiting publishes one instead. The first verdict written stands, so all ranks obey the same.
 """
 
-import dataclasses
-import hashlib
 import json
 import os
 from collections import defaultdict
@@ -15,8 +13,12 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
+from sp_attn.comm.agreement.claim import Claim, printed
+from sp_attn.comm.agreement.threads import one_at_a_time
 from sp_attn.comm.group import Group
 from sp_attn.errors import RankMismatchError
+
+__all__ = ["Claim", "agree", "last_call", "one_at_a_time", "printed", "report_failure"]
 
 _LONGEST_QUOTE = 2000
 
@@ -24,9 +26,9 @@ Record = dict[str, Any]  # "rank", and either "error" or "fields" and "shared"
 Verdict = dict[str, Any]  # either "shared" or "problem"; "final" if the ranks can no longer be paired up
 
 
-def agree(group: Group, fields: dict[str, str], shared: Any, timeout: float | None) -> list[Any]:
-    """Raise `RankMismatchError` unless all ranks pass equal `fields`. Returns every rank's `shared` (JSON)."""
-    verdict = _channel(group).meet(group, {"fields": fields, "shared": shared}, timeout)
+def agree(group: Group, claim: Claim, shared: tuple[int, ...] | None, timeout: float | None) -> list[Any]:
+    """Raise `RankMismatchError` unless all ranks pass equal claims. Returns every rank's `shared`."""
+    verdict = _channel(group).meet(group, {"fields": claim.fields, "shared": shared}, timeout)
     if "problem" in verdict:
         raise RankMismatchError(verdict["problem"])
     return verdict["shared"]
@@ -42,37 +44,12 @@ def report_failure(group: Group, error: Exception, timeout: float | None) -> Non
     _channel(group).meet(group, {"error": f"{type(error).__name__}: {error}"[:_LONGEST_QUOTE]}, timeout)
 
 
-def printed(value: Any) -> str:
-    """A value as a field of `agree`."""
-    text = repr(_plain(value))
-    return text if len(text) <= 120 else f"{text[:100]} ... (digest {hashlib.sha1(text.encode()).hexdigest()[:16]})"
-
-
-def _plain(value: Any) -> Any:
-    """A value that prints alike on all ranks if it is equal on all: no devices, and no hash order."""
-    if isinstance(value, dict):
-        return sorted(((_plain(key), _plain(item)) for key, item in value.items()), key=repr)
-    if isinstance(value, set | frozenset):
-        return sorted(map(_plain, value), key=repr)
-    if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value).__name__, _plain(
-            {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        )
-    if type(value).__repr__ is object.__repr__:  # it would print as an address
-        if not hasattr(value, "__dict__"):
-            raise TypeError(f"tag must be a value that can be compared between processes, such as an int; got {value}")
-        return type(value).__name__, _plain(vars(value))
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 class _Channel:
     """One group's keys in the store, and its count of calls."""
 
     def __init__(self, group: Group) -> None:
-        assert group.handle is not None
-        store: Any = group.handle.get_group_store()  # PyTorch's type stubs lack `clone` and `append`
+        assert group.members is not None
+        store: Any = group.store()  # PyTorch's type stubs lack `clone` and `append`
         store = store.clone()  # a connection of our own, as we block on it
         # The store outlives restarts and destroyed groups, whose keys must not be taken for ours.
         prefix = f"sp_attn/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
@@ -118,14 +95,14 @@ class _Channel:
         return json.loads(self.store.compare_set(f"{self.calls}/verdict", "", json.dumps(verdict)))
 
 
-_CHANNELS: WeakKeyDictionary[dist.ProcessGroup, _Channel] = WeakKeyDictionary()
+_CHANNELS: WeakKeyDictionary[Any, _Channel] = WeakKeyDictionary()
 
 
 def _channel(group: Group) -> _Channel:
-    assert group.handle is not None
-    if group.handle not in _CHANNELS:
-        _CHANNELS[group.handle] = _Channel(group)
-    return _CHANNELS[group.handle]
+    assert group.members is not None
+    if group.members not in _CHANNELS:
+        _CHANNELS[group.members] = _Channel(group)
+    return _CHANNELS[group.members]
 
 
 def _judge(records: list[Record], group: Group) -> Verdict:
