@@ -3,6 +3,7 @@
 import argparse
 import gc
 import json
+import math
 import os
 import sys
 import time
@@ -13,17 +14,18 @@ from typing import Any
 
 import torch
 
+from benchmarks.replay.checkouts import add_baseline_flag, chosen_checkouts
 from benchmarks.replay.contenders import Contender, own_contenders
-from benchmarks.replay.holds import HOLDS
 from benchmarks.replay.links import LINKS, NODE_SIZE
+from benchmarks.replay.meetings import measure_meeting
 from benchmarks.replay.memory import measure_memory, memory_section
 from benchmarks.replay.peers import peer_contenders
 from benchmarks.replay.plot import plot
-from benchmarks.replay.race import Race
-from benchmarks.replay.report import WIRE_CHECK, heading, summary_table, workload_section
+from benchmarks.replay.race import Race, Rules
+from benchmarks.replay.report import check_note, comparison_table, heading, summary_table, wire_note, workload_section
 from benchmarks.replay.self_check import check_wire
 from benchmarks.replay.timing import SAMPLE_MS
-from benchmarks.replay.wire import CudaWire, HostWire, Wire
+from benchmarks.replay.wire import HOLDS, make_wire
 from benchmarks.replay.world import first_middle_last, replay_world
 from sp_attn.bench.flags import add_workload_flags, chosen_workloads, output_file, output_folder, positive_int
 from sp_attn.bench.instruments import describe_machine
@@ -48,12 +50,17 @@ def build_parser() -> argparse.ArgumentParser:
     timing.add_argument("--contenders", nargs="+", metavar="PREFIX", help="such as sp_attn/auto yunchang")
     timing.add_argument("--world-size", type=positive_int, default=8, help="ranks in the job (default: 8)")
     timing.add_argument("--ranks", nargs="+", type=int, help="default: the first, a middle and the last")
+    timing.add_argument("--peer-ranks", nargs="+", type=int, help="for yunchang and PyTorch (default: as --ranks)")
+    add_baseline_flag(timing)
+    timing.add_argument(
+        "--check-us", type=_microseconds, metavar="US", help="what a meeting of the check costs (default: measure it)"
+    )
     timing.add_argument("--rounds", type=positive_int, default=6, help="samples per rank (default: 6)")
     timing.add_argument(
         "--sample-ms", type=positive_int, default=SAMPLE_MS, help="least length of a sample (default: %(default)s)"
     )
     timing.add_argument("--graphs", action="store_true", help="run every contender in a CUDA graph")
-    timing.add_argument("--hold", choices=HOLDS, help="what takes a message's time on a GPU (default: copy)")
+    timing.add_argument("--hold", choices=HOLDS, help="what takes a message's time on a GPU (default: sms)")
     timing.add_argument("--json", type=output_file, metavar="FILE", help="rewritten after each workload")
     timing.add_argument("--trace", type=output_folder, metavar="FOLDER", help="write profiler traces here")
 
@@ -69,6 +76,13 @@ def build_parser() -> argparse.ArgumentParser:
     picture.add_argument("results", type=Path)
     picture.add_argument("picture", type=output_file, help="a .png, .svg or .pdf file")
     return parser
+
+
+def _microseconds(text: str) -> float:
+    value = float(text)
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a time; give microseconds, 0 or more")
+    return value
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -88,55 +102,73 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _time(args: argparse.Namespace) -> int:
     device = _device()
     workloads = _workloads(args, [workload.name for workload in DENSE_WORKLOADS])
-    ranks = sorted(set(args.ranks or first_middle_last(args.world_size)))
-    links = list(dict.fromkeys(args.links))
-    if not 0 <= ranks[0] <= ranks[-1] < args.world_size:
-        raise UsageError(f"--ranks must lie in 0 to {args.world_size - 1}; raise --world-size for more")
-    if "nvlink+ib" in links and args.world_size <= NODE_SIZE:
-        raise UsageError(f"nvlink+ib joins nodes of {NODE_SIZE} ranks; add --world-size {2 * NODE_SIZE}")
+    rules = _rules(args)
     if device.type != "cuda" and (args.graphs or args.hold):
         raise UsageError("--graphs and --hold need a GPU; drop them to try the harness on the CPU")
     contenders = _contenders(args, workloads)
 
-    hold = (args.hold or "copy") if device.type == "cuda" else None
-    wire = _wire(device, hold)
+    check = _check_cost(args)
+    hold = (args.hold or HOLDS[0]) if device.type == "cuda" else None
+    wire = make_wire(device, hold)
     document: dict[str, Any] = {
         **_document("time", device),
         "world_size": args.world_size,
         "sample_ms": args.sample_ms,
         "graphs": args.graphs,
         "hold": hold,
-        "links": {name: _describe_links(name) for name in links},
+        "check": check,
+        "baseline": str(args.baseline) if args.baseline else None,
+        "links": {name: _describe_links(name) for name in rules.links},
         "results": [],
     }
-    print(f"## {heading(document)}\n", flush=True)
+    print(f"## {heading(document)}\n\n{check_note(document)}\n", flush=True)
     for workload in workloads:
         start = time.perf_counter()
         print(f"replaying {workload.name}", file=sys.stderr, flush=True)
         wire.calibrate()
-        with replay_world(args.world_size, wire) as world:
-            result = Race(world, workload, device).run(
-                contenders[workload], links, ranks, args.rounds, args.sample_ms, args.graphs, args.trace
-            )
+        with replay_world(args.world_size, wire, check["meeting_us"] / 1e6) as world:
+            result = Race(world, workload, device).run(contenders[workload], rules, args.trace)
         result["wire_check"] = None
         document["results"].append(result)
         _write(args.json, document)
-        print(workload_section(result, links), flush=True)
+        print(workload_section(result, rules.links), flush=True)
         if device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()
             result["wire_check"] = check_wire(wire, device, args.graphs)
             _write(args.json, document)
-            print(WIRE_CHECK.format(**result["wire_check"]), end="\n\n", flush=True)
+            print(wire_note(result["wire_check"]), end="\n\n", flush=True)
         print(f"{workload.name} took {time.perf_counter() - start:.1f} s", file=sys.stderr, flush=True)
     print(summary_table(document))
+    if args.baseline:
+        print(f"\n{comparison_table(document)}")
     return _exit_status(document)
+
+
+def _rules(args: argparse.Namespace) -> Rules:
+    ranks = sorted(set(args.ranks or first_middle_last(args.world_size)))
+    peer_ranks = sorted(set(args.peer_ranks or ranks))
+    for flag, chosen in (("--ranks", ranks), ("--peer-ranks", peer_ranks)):
+        if not 0 <= chosen[0] <= chosen[-1] < args.world_size:
+            raise UsageError(f"{flag} must lie in 0 to {args.world_size - 1}; raise --world-size for more")
+    links = list(dict.fromkeys(args.links))
+    if "nvlink+ib" in links and args.world_size <= NODE_SIZE:
+        raise UsageError(f"nvlink+ib joins nodes of {NODE_SIZE} ranks; add --world-size {2 * NODE_SIZE}")
+    return Rules(links, ranks, peer_ranks, args.rounds, args.sample_ms, args.graphs)
+
+
+def _check_cost(args: argparse.Namespace) -> dict[str, Any]:
+    if args.check_us is not None:
+        return {"meeting_us": args.check_us, "measured_on_ranks": None}
+    ranks = min(args.world_size, NODE_SIZE)
+    print(f"timing the check on {ranks} processes", file=sys.stderr, flush=True)
+    return {"meeting_us": measure_meeting(ranks) * 1e6, "measured_on_ranks": ranks}
 
 
 def _memory(args: argparse.Namespace) -> int:
     device = _device()
     workloads = _workloads(args, ["llama-32k", "llama-32k-train"])
-    wire = _wire(device, "copy")
+    wire = make_wire(device)
     document: dict[str, Any] = _document("memory", device) | {"results": []}
     print(f"## Replay on one {document['device']}, torch {document['torch']}\n", flush=True)
     for workload in workloads:
@@ -174,10 +206,6 @@ def _device() -> torch.device:
     return torch.device("cpu")
 
 
-def _wire(device: torch.device, hold: str | None) -> Wire:
-    return CudaWire(device, HOLDS[hold](device)) if hold and device.type == "cuda" else HostWire()
-
-
 def _workloads(args: argparse.Namespace, gpu_default: Sequence[str]) -> list[Workload]:
     try:
         return chosen_workloads(args, gpu_default if torch.cuda.is_available() else [SMALL.name])
@@ -186,15 +214,19 @@ def _workloads(args: argparse.Namespace, gpu_default: Sequence[str]) -> list[Wor
 
 
 def _contenders(args: argparse.Namespace, workloads: Iterable[Workload]) -> dict[Workload, list[Contender]]:
-    everyone = {
-        workload: own_contenders(workload, args.world_size, args.layout) + peer_contenders(workload, args.world_size)
-        for workload in workloads
-    }
+    everyone: dict[Workload, list[Contender]] = {}
+    for workload in workloads:
+        everyone[workload] = []
+        for checkout in chosen_checkouts(args.baseline):
+            everyone[workload] += own_contenders(workload, args.world_size, args.layout, checkout)
+        everyone[workload] += peer_contenders(workload, args.world_size)
     names = dict.fromkeys(contender.name for contenders in everyone.values() for contender in contenders)
     prefixes = tuple(args.contenders or [""])
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in names):
             raise UsageError(f"no contender starts with {prefix!r}; choose from {', '.join(names)}")
+    if args.baseline and not any(name.startswith("baseline/") and name.startswith(prefixes) for name in names):
+        raise UsageError("--contenders leaves out all of --baseline's; add one, such as baseline/auto")
     return {
         workload: [contender for contender in contenders if contender.name.startswith(prefixes)]
         for workload, contenders in everyone.items()

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from benchmarks.replay import kernels
+from benchmarks.replay.checkouts import OURS, Checkout
 from sp_attn import Links
 from sp_attn.bench.variants import ONE_DEVICE, BoundVariant, Step, Variant, list_variants
 from sp_attn.bench.workloads import Workload
@@ -31,19 +32,26 @@ class Contender:
     name: str
     # Sets up the default group's current rank. Raises UnsupportedError for what the contender does not offer.
     seat: Callable[[Links], Seat]
+    checkout: Checkout | None = None  # None for another library, or a bare kernel
 
 
-def own_contenders(workload: Workload, world_size: int, layout: str | None = None) -> list[Contender]:
+def own_contenders(
+    workload: Workload, world_size: int, layout: str | None = None, checkout: Checkout = OURS
+) -> list[Contender]:
     return [
-        Contender(f"sp_attn/{variant.label}/{variant.layout}", partial(_own_seat, workload, variant, False))
+        Contender(
+            name=f"{checkout.name}/{variant.label}/{variant.layout}",
+            seat=partial(_own_seat, checkout, workload, variant),
+            checkout=checkout,
+        )
         for variant in list_variants(workload, world_size, layout=layout)
     ]
 
 
-def _own_seat(workload: Workload, variant: Variant, alone: bool, links: Links) -> Seat:
+def _own_seat(checkout: Checkout, workload: Workload, variant: Variant, links: Links, alone: bool = False) -> Seat:
     # A group per seat: what a library remembers about a group must not pass from one rank to another.
     group = dist.new_group([dist.get_rank()] if alone else None)
-    bound = BoundVariant(variant, workload, group, check=False, links=links)
+    bound = BoundVariant(variant, workload, group, checkout.package, **checkout.options(links))
     return Seat(bound.step, bound.layout.positions(), plan=bound.plan)
 
 
@@ -58,7 +66,7 @@ def single_device_contenders(workload: Workload, device: torch.device) -> list[C
         cu_seqlens = torch.tensor([0, *lengths * workload.batch], device=device).cumsum(0, dtype=torch.int32)
         steps["fa3"] = partial(_fa3_packed_step, cu_seqlens, max(lengths), workload.causal)
     bare = [Contender(name, partial(_bare_seat, step, workload.tokens)) for name, step in steps.items()]
-    return [*bare, Contender("sp_attn", partial(_own_seat, workload, ONE_DEVICE, True))]
+    return [*bare, Contender(OURS.name, partial(_own_seat, OURS, workload, ONE_DEVICE, alone=True))]
 
 
 def _bare_seat(step: Step, tokens: int, _links: Links) -> Seat:

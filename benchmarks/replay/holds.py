@@ -1,15 +1,14 @@
-"""Two ways to occupy a CUDA stream for a given time."""
+"""Two ways to occupy a CUDA stream for a given time without taking the SMs that NCCL would."""
 
 import math
-import statistics
 from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from benchmarks.replay.timing import stall, time_calls
-from sp_attn.bench.instruments import MIB, Call
+from benchmarks.replay.timing import seconds_back_to_back
+from sp_attn.bench.instruments import MIB
 
 
 class Hold(Protocol):
@@ -17,12 +16,6 @@ class Hold(Protocol):
 
     def __call__(self, seconds: float) -> None:
         """Occupy the current stream."""
-
-
-def _seconds_back_to_back(call: Call, repeats: int, device: torch.device) -> float:
-    call()
-    lead_in = partial(stall, 2e-3)  # all launches are queued before the first runs
-    return statistics.median(time_calls(call, repeats, device, lead_in).seconds for _ in range(3))
 
 
 class CopyHold:
@@ -56,7 +49,7 @@ class CopyHold:
 
     def _copy_seconds(self, size: int, repeats: int) -> float:
         copy = partial(self._sink[:size].copy_, self._source[:size], non_blocking=True)
-        return _seconds_back_to_back(copy, repeats, self._sink.device)
+        return seconds_back_to_back(copy, repeats, self._sink.device)
 
 
 class KernelHold:
@@ -70,10 +63,7 @@ class KernelHold:
         self.calibrate()
 
     def calibrate(self) -> None:
-        self._overhead = _seconds_back_to_back(partial(self._spin, 0), 32, self._device)
+        self._overhead = seconds_back_to_back(partial(self._spin, 0), 32, self._device)
 
     def __call__(self, seconds: float) -> None:
         self._spin(max(0, round((seconds - self._overhead) * 1e9)))
-
-
-HOLDS: dict[str, type[CopyHold | KernelHold]] = {"copy": CopyHold, "kernel": KernelHold}

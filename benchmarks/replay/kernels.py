@@ -1,4 +1,4 @@
-"""The vendor kernels given to the peers and to the single-GPU baseline, called without sp_attn.
+"""The vendor kernels given to the peers and to the single-GPU run, called without sp_attn.
 
 On the CPU, PyTorch's CPU flash kernel stands in for both, so that the wiring can be tested there.
 """

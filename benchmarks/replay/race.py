@@ -15,15 +15,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.replay.call_count import CallCount, count_calls
+from benchmarks.replay.checkouts import OURS
 from benchmarks.replay.contenders import Contender, single_device_contenders
 from benchmarks.replay.links import LINKS
 from benchmarks.replay.timing import Sample, graph_capturer, steady_sample, time_calls
 from benchmarks.replay.world import ReplayWorld, Traffic
-from sp_attn import UnsupportedError
 from sp_attn.bench.instruments import MIB, Call, peak_bytes, spread, write_trace
 from sp_attn.bench.workloads import Workload
 
-_BASELINE_SHORTLIST = 1.1  # single-device kernels this close to the fastest stay in the race
+_ONE_DEVICE_SHORTLIST = 1.1  # single-device kernels this close to the fastest stay in the race
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What a race replays, and how it takes samples."""
+
+    links: Sequence[str]
+    ranks: Sequence[int]
+    peer_ranks: Sequence[int]  # those of yunchang and PyTorch's ring
+    rounds: int
+    sample_ms: int
+    graphs: bool
 
 
 @dataclass
@@ -36,6 +49,7 @@ class Run:
     rough_seconds: float = 0.0
     peak_bytes: int = 0
     traffic: Traffic = field(default_factory=Traffic)
+    python: CallCount | None = None
     samples: list[Sample] = field(default_factory=list)
 
     @property
@@ -53,6 +67,8 @@ class Run:
             "bytes_sent": self.traffic.bytes_sent,
             "bytes_received": self.traffic.bytes_received,
             "link_ms": self.traffic.link_seconds * 1e3,
+            "meetings": self.traffic.meetings,
+            "python": None if self.python is None else self.python._asdict(),
             "plan": self.plan,
         }
 
@@ -69,9 +85,10 @@ class Entry:
 
     @contextmanager
     def surviving_errors(self) -> Iterator[None]:
+        package = (self.contender.checkout or OURS).package  # each copy has its own class of error
         try:
             yield
-        except UnsupportedError as refusal:
+        except package.UnsupportedError as refusal:
             self.status, self.reason, self.runs = "refused", str(refusal), []
         except Exception as error:
             traceback.print_exc()
@@ -101,55 +118,57 @@ class Race:
         self._inputs = cache(partial(_random_inputs, workload, device))
         self._captured: list[Call] = []
 
-    def enter(self, contenders: Sequence[Contender], links: Sequence[str], ranks: Sequence[int]) -> list[Entry]:
-        """Set each contender up, warm it, and note its traffic, memory and rough time."""
-        entries = [Entry(contender, link) for link in links for contender in contenders]
-        for entry in entries:
-            with entry.surviving_errors():
-                entry.runs = [self._seat(entry, rank) for rank in ranks]
-        # Only now, since setting one contender up may drop what another has compiled.
-        self._on_each_run(entries, self._warm_up)
-        return entries
-
-    def run(
+    def enter(
         self,
         contenders: Sequence[Contender],
         links: Sequence[str],
         ranks: Sequence[int],
-        rounds: int,
-        sample_ms: int,
-        graphs: bool = False,
-        trace_folder: Path | None = None,
-    ) -> dict[str, Any]:
-        baselines = self._shortlist_baselines(links[0])
-        entries = self.enter(contenders, links, ranks)
-        everyone = baselines + entries
-        if graphs:
+        peer_ranks: Sequence[int] | None = None,
+    ) -> list[Entry]:
+        """Set each contender up, warm it, and note its traffic, memory and rough time."""
+        entries = [Entry(contender, link) for link in links for contender in contenders]
+        for entry in entries:
+            entry_ranks = peer_ranks if peer_ranks and entry.contender.checkout is None else ranks
+            with entry.surviving_errors():
+                entry.runs = [self._seat(entry, rank) for rank in entry_ranks]
+        # Only now, since setting one contender up may drop what another has compiled.
+        self._on_each_run(entries, self._warm_up)
+        return entries
+
+    def run(self, contenders: Sequence[Contender], rules: Rules, trace_folder: Path | None = None) -> dict[str, Any]:
+        one_device = self._shortlist_one_device(rules.links[0])
+        entries = self.enter(contenders, rules.links, rules.ranks, rules.peer_ranks)
+        for entry in entries:
+            if checkout := entry.contender.checkout:
+                self._on_each_run([entry], partial(self._count_calls, checkout.folder))
+        everyone = one_device + entries
+        if rules.graphs:
             self._on_each_run(everyone, partial(self._capture, graph_capturer()))
 
         # A call's clock depends on the load before it, so contenders and ranks come in a new order each round.
         order = random.Random(0)
+        take_sample = partial(self._sample, rules.sample_ms)
         with _no_garbage_collection():
-            for turn in range(rounds):
-                self._on_each_run(order.sample(everyone, len(everyone)), partial(self._sample, sample_ms), first=turn)
+            for turn in range(rules.rounds):
+                self._on_each_run(order.sample(everyone, len(everyone)), take_sample, first=turn)
         if trace_folder is not None:
             self._trace(entries, trace_folder)
 
-        single_ms = {entry.contender.name: entry.runs[0].ms for entry in baselines if entry.runs}
+        single_ms = {entry.contender.name: entry.runs[0].ms for entry in one_device if entry.runs}
         ideal_ms = min(single_ms.values()) / self._world.size if single_ms else None
         return {
             "workload": asdict(self._workload),
             "one_device_ms": single_ms,
-            "one_device_errors": {entry.contender.name: entry.reason for entry in baselines if entry.reason},
+            "one_device_errors": {entry.contender.name: entry.reason for entry in one_device if entry.reason},
             "ideal_ms": ideal_ms,
             "rows": [entry.summary(ideal_ms) for entry in entries],
         }
 
-    def _shortlist_baselines(self, link: str) -> list[Entry]:
+    def _shortlist_one_device(self, link: str) -> list[Entry]:
         entries = self.enter(single_device_contenders(self._workload, self._device), [link], [0])
         fastest = min((run.rough_seconds for entry in entries for run in entry.runs), default=0.0)
         # Short calls all stay: they cost little, and their rough times are mostly launch delay.
-        cutoff = max(fastest * _BASELINE_SHORTLIST, 20e-3)
+        cutoff = max(fastest * _ONE_DEVICE_SHORTLIST, 20e-3)
         return [entry for entry in entries if all(run.rough_seconds <= cutoff for run in entry.runs)]
 
     def _pose(self, entry: Entry, rank: int) -> None:
@@ -182,6 +201,9 @@ class Race:
                 break
         run.rough_seconds = min(sample.seconds for sample in samples)
         self._world.traffic = Traffic()
+
+    def _count_calls(self, package: Path, run: Run) -> None:
+        run.python = count_calls(run.call, package)
 
     def _capture(self, capture: Callable[[Call], Call], run: Run) -> None:
         self._captured.append(run.call)  # a graph does not keep alive the tensors that it reads

@@ -1,9 +1,11 @@
 """Timing of calls on the device and on the host, and their capture in CUDA graphs."""
 
 import math
+import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ SAMPLE_MS = 15  # shorter calls are repeated to fill this
 LONG_CALL_SECONDS = 0.1
 HEAD_START_SECONDS = 1e-3
 _NOMINAL_CLOCK_HZ = 1.8e9
+_MOST_CALLS_QUEUED = 3  # with more, a launch may have to wait for room in CUDA's queue
 
 
 class Sample(NamedTuple):
@@ -31,17 +34,37 @@ def stall(seconds: float) -> None:
 def time_calls(call: Call, repeats: int, device: torch.device, lead_in: Call | None = None) -> Sample:
     """Time calls made back to back. On a GPU the clock starts when the work of `lead_in` ends."""
     if device.type != "cuda":
-        seconds = _host_seconds(call, repeats)
+        seconds = statistics.mean(_host_times(call, repeats))
         return Sample(seconds, seconds)
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
     if lead_in is not None:
         lead_in()
     start.record()
-    host_seconds = _host_seconds(call, repeats)
+    host_times = _host_times(call, repeats)
     end.record()
     torch.cuda.synchronize()
-    return Sample(start.elapsed_time(end) / 1e3 / repeats, host_seconds)
+    seconds = start.elapsed_time(end) / 1e3 / repeats
+    return Sample(seconds, unblocked_host_seconds(host_times, seconds))
+
+
+def unblocked_host_seconds(host_times: Sequence[float], device_seconds: float) -> float:
+    """The median host time of the calls that were issued while few others were waiting for the device."""
+    unblocked = []
+    for earlier_calls, (seconds, ended_at) in enumerate(zip(host_times, accumulate(host_times), strict=True)):
+        started_at = ended_at - seconds
+        queued = 1 + earlier_calls - started_at / device_seconds  # the lead-in is one
+        if queued > _MOST_CALLS_QUEUED:
+            break
+        unblocked.append(seconds)
+    return statistics.median(unblocked)
+
+
+def seconds_back_to_back(call: Call, repeats: int, device: torch.device) -> float:
+    """The device's time for a short call, free of the host's: all launches are queued before the first runs."""
+    call()
+    lead_in = partial(stall, 2e-3)
+    return statistics.median(time_calls(call, repeats, device, lead_in).seconds for _ in range(3))
 
 
 def steady_sample(call: Call, rough_seconds: float, sample_ms: int, device: torch.device) -> Sample:
@@ -52,11 +75,13 @@ def steady_sample(call: Call, rough_seconds: float, sample_ms: int, device: torc
     return time_calls(call, repeats, device, lead_in)
 
 
-def _host_seconds(call: Call, repeats: int) -> float:
-    start = time.perf_counter()
+def _host_times(call: Call, repeats: int) -> list[float]:
+    times = []
     for _ in range(repeats):
+        start = time.perf_counter()
         call()
-    return (time.perf_counter() - start) / repeats
+        times.append(time.perf_counter() - start)
+    return times
 
 
 @cache

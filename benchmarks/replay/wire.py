@@ -8,10 +8,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from benchmarks.replay.holds import Hold
+from benchmarks.replay.holds import CopyHold, Hold, KernelHold
+from benchmarks.replay.links import MOST_CHANNELS, Charge
+from benchmarks.replay.noise import Noise
+from benchmarks.replay.timing import seconds_back_to_back
 
-_NOISE_BYTES = 4 * 2**20  # stays in an H100's L2 cache, so a fill costs its writes alone
-_WORD_BYTES = 8
+HOLDS = ("sms", "copy", "kernel")  # the first is the default
 
 Wait = Callable[[], None]
 
@@ -19,38 +21,56 @@ Wait = Callable[[], None]
 class Wire(Protocol):
     def calibrate(self) -> None: ...
 
-    def transfer(self, seconds: float, receive_buffers: Sequence[Tensor]) -> Wait:
+    def transfer(self, cost: Charge, receive_buffers: Sequence[Tensor]) -> Wait:
         """Start a message after the earlier ones. The result makes the current stream wait for it."""
 
 
-class Noise:
-    """Fills buffers with standard normal bf16 values, whose bits are of ordinary size as fp16 or fp32 too.
+def make_wire(device: torch.device, hold: str | None = HOLDS[0]) -> Wire:
+    """`hold` names what takes a message's time on a GPU."""
+    if device.type != "cuda":
+        return HostWire()
+    if hold == "sms":
+        return SmWire(device)
+    return HoldWire(device, CopyHold(device) if hold == "copy" else KernelHold(device))
 
-    Attention draws less power on zeros, and so runs faster than on real data.
+
+class SmWire:
+    """Each message is one kernel that takes whole SMs, as NCCL's does.
+
+    NCCL has a stream for each group, but groups on one link share its bandwidth. So there is a stream for each link:
+    the messages of a group inside a node run beside those of a group that spans nodes.
     """
 
     def __init__(self, device: torch.device) -> None:
-        generator = torch.Generator(device).manual_seed(1)
-        values = torch.randn(_NOISE_BYTES // 2, dtype=torch.bfloat16, device=device, generator=generator)
-        self._bytes = values.view(torch.uint8)
-        self._words = values.view(torch.int64)
+        from benchmarks.replay.message_kernel import MessageKernel, compile_kernel
 
-    def fill(self, buffer: Tensor) -> None:
-        if buffer.numel() == 0:
-            return
-        target = buffer.detach().view(-1).view(torch.uint8)
-        whole = target.numel() // _NOISE_BYTES * _NOISE_BYTES
-        if whole:
-            # The broadcast copy is not vectorised, so give it wide elements where alignment allows.
-            source = self._bytes if target.storage_offset() % _WORD_BYTES else self._words
-            target[:whole].view(source.dtype).view(-1, source.numel()).copy_(source)
-            target = target[whole:]
-        if rest := target.numel():
-            target.copy_(self._bytes[:rest])
+        major, minor = torch.cuda.get_device_capability(device)
+        code = compile_kernel(f"sm_{major}{minor}")
+        noise = Noise(device)
+        self._inside_node = MessageKernel(code, noise, device)
+        self._between_nodes = MessageKernel(code, noise, device)
+        self._device = device
+        # Not torch.cuda.Event, which looks up the current stream in Python and so takes the host longer.
+        self._issued = torch.Event(device)
+        self.calibrate()
+
+    def calibrate(self) -> None:
+        empty_launch = partial(self._inside_node.launch, Charge(0.0, channels=MOST_CHANNELS), [])
+        with torch.cuda.stream(self._inside_node.stream):
+            self._launch_seconds = seconds_back_to_back(empty_launch, 32, self._device)
+
+    def transfer(self, cost: Charge, receive_buffers: Sequence[Tensor]) -> Wait:
+        kernel = self._between_nodes if cost.between_nodes else self._inside_node
+        self._issued.record()
+        self._issued.wait(kernel.stream)
+        kernel.launch(cost, receive_buffers, self._launch_seconds)
+        arrived = torch.Event(self._device)
+        arrived.record(kernel.stream)
+        return arrived.wait
 
 
-class CudaWire:
-    """Holds run in order on one side stream, as NCCL's kernels do.
+class HoldWire:
+    """Each message is a hold, which takes no SM or a sliver of one. Holds run in order on one side stream.
 
     Fills need SMs, so they get a second stream: one that waits behind an attention kernel delays its own
     message by no more than its few microseconds, and never the holds of later messages.
@@ -68,14 +88,14 @@ class CudaWire:
         with torch.cuda.stream(self._hold_stream):
             self._hold.calibrate()
 
-    def transfer(self, seconds: float, receive_buffers: Sequence[Tensor]) -> Wait:
+    def transfer(self, cost: Charge, receive_buffers: Sequence[Tensor]) -> Wait:
         issuer = torch.cuda.current_stream(self._device)
         self._issued.record(issuer)
         self._issued.wait(self._hold_stream)
         self._issued.wait(self._fill_stream)
         try:
             torch.cuda.set_stream(self._hold_stream)  # a fraction of the context manager's host time
-            self._hold(seconds)
+            self._hold(cost.seconds)
             torch.cuda.set_stream(self._fill_stream)
             for buffer in receive_buffers:
                 self._noise.fill(buffer)
@@ -90,7 +110,7 @@ class CudaWire:
 
 
 class HostWire:
-    """The same on the CPU, for trying the harness without a GPU."""
+    """Each message is a sleep, for trying the harness without a GPU."""
 
     def __init__(self) -> None:
         self._noise = Noise(torch.device("cpu"))
@@ -99,8 +119,9 @@ class HostWire:
     def calibrate(self) -> None:
         """The host's clock needs none."""
 
-    def transfer(self, seconds: float, receive_buffers: Sequence[Tensor]) -> Wait:
-        self._free_at = arrival = max(self._free_at, time.perf_counter()) + seconds
+    def transfer(self, cost: Charge, receive_buffers: Sequence[Tensor]) -> Wait:
+        arrival = max(self._free_at, time.perf_counter()) + cost.seconds
+        self._free_at = arrival
         for buffer in receive_buffers:
             self._noise.fill(buffer)
         return lambda: time.sleep(max(0.0, arrival - time.perf_counter()))

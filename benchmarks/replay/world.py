@@ -1,29 +1,35 @@
 """A torch.distributed world in one process, which can pose as any of its ranks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
 from torch import Tensor
 
-from benchmarks.replay.links import LINKS, charge
+from benchmarks.replay.links import LINKS, Charge, PeerBytes, charge
+from benchmarks.replay.meetings import replayed_meetings
 from benchmarks.replay.wire import Wait, Wire
 from sp_attn import Links
 
 BACKEND = "replay"
 
+# A warm call repeats its messages, and working out their cost again would count as its host time.
+_remembered_charge = lru_cache(maxsize=4096)(charge)
+
 
 @dataclass
 class Traffic:
-    """Totals over messages, counting bytes to and from other ranks only."""
+    """Totals over messages, counting bytes to and from other ranks only, and over the check's meetings."""
 
     messages: int = 0
     bytes_sent: int = 0
     bytes_received: int = 0
     link_seconds: float = 0.0
+    meetings: int = 0
 
 
 class ReplayWork(dist.Work):
@@ -53,32 +59,35 @@ class ReplayWorld:
         self.links: Links = LINKS["nvlink"]
         self.traffic = Traffic()
 
-    def send(
-        self, traffic: Iterable[tuple[int, int, int]], outputs: Sequence[Tensor], inputs: Sequence[Tensor]
-    ) -> ReplayWork:
-        """One message of (peer, bytes sent, bytes received)."""
-        cost = charge(self.links, self.rank, traffic)
-        self.traffic.messages += 1
-        self.traffic.bytes_sent += cost.bytes_sent
-        self.traffic.bytes_received += cost.bytes_received
-        self.traffic.link_seconds += cost.seconds
-        return ReplayWork(self.wire.transfer(cost.seconds, outputs), (*outputs, *inputs))
+    def send(self, cost: Charge, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> ReplayWork:
+        """Start one message, which fills `outputs` with noise."""
+        traffic = self.traffic
+        traffic.messages += 1
+        traffic.bytes_sent += cost.bytes_sent
+        traffic.bytes_received += cost.bytes_received
+        traffic.link_seconds += cost.seconds
+        return ReplayWork(self.wire.transfer(cost, outputs), (*outputs, *inputs))
 
-    def batch_isend_irecv(self, operations: Sequence[dist.P2POp]) -> list[ReplayWork]:
-        """A batch is one message under NCCL, but torch hands a Python group its operations one by one."""
-        sends = [operation for operation in operations if operation.op is dist.isend]
-        receives = [operation for operation in operations if operation.op is not dist.isend]
-        traffic = [(send.peer, send.tensor.nbytes, 0) for send in sends]
-        traffic += [(receive.peer, 0, receive.tensor.nbytes) for receive in receives]
-        return [self.send(traffic, [receive.tensor for receive in receives], [send.tensor for send in sends])]
+    def count_meeting(self) -> None:
+        self.traffic.meetings += 1
+
+
+@dataclass
+class _Batch:
+    """The sends and receives of one `batch_isend_irecv`."""
+
+    traffic: list[PeerBytes] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    inputs: list[Tensor] = field(default_factory=list)
 
 
 class ReplayGroup(dist.ProcessGroup):
     def __init__(self, world: ReplayWorld, ranks: Sequence[int], name: str) -> None:
         super().__init__(ranks.index(world.rank), len(ranks))  # type: ignore[call-arg]
         self._world = world
-        self._ranks = ranks
+        self._ranks = tuple(ranks)
         self._name = name
+        self._batch: _Batch | None = None
 
     def rank(self) -> int:
         return self._ranks.index(self._world.rank)
@@ -98,41 +107,100 @@ class ReplayGroup(dist.ProcessGroup):
         input_splits: Sequence[int],
         options: object = None,
     ) -> ReplayWork:
-        sent, received = self._split_bytes(input, input_splits), self._split_bytes(output, output_splits)
-        return self._world.send(zip(self._ranks, sent, received, strict=True), [output], [input])
+        if not (output.is_contiguous() and input.is_contiguous()):
+            raise ValueError("NCCL needs contiguous tensors for an all-to-all")
+        world = self._world
+        sent = (input.shape[0], input.nbytes, tuple(input_splits))
+        received = (output.shape[0], output.nbytes, tuple(output_splits))
+        return world.send(_all_to_all_charge(world.links, world.rank, self._ranks, sent, received), [output], [input])
 
     all_to_all_single: Any = alltoall_base  # its name from torch 2.13
 
     def allgather_into_tensor_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], options: object = None
     ) -> ReplayWork:
-        size = sum(tensor.nbytes for tensor in inputs)
-        # NCCL gathers over rings that enter a node once per network card, so all ranks of a node share the
-        # remote bytes, and pass them on inside it.
+        return self._world.send(self._ring_charge(sum(tensor.nbytes for tensor in inputs)), outputs, inputs)
+
+    def allreduce(self, tensors: Any, options: Any = None) -> ReplayWork:  # type: ignore[override]
+        """The tensors keep this rank's values. A ring passes each rank's share round twice."""
+        share = -(-sum(tensor.nbytes for tensor in tensors) // len(self._ranks))
+        return self._world.send(self._ring_charge(2 * share), [], tensors)
+
+    def send(self, tensors: list[Tensor], peer: int, tag: int) -> Any:
+        batch = self._batch_for(tensors)
+        batch.inputs += tensors
+        batch.traffic += [PeerBytes(self._ranks[peer], tensor.nbytes, 0) for tensor in tensors]
+
+    def recv(self, tensors: list[Tensor], peer: int, tag: int) -> Any:
+        batch = self._batch_for(tensors)
+        batch.outputs += tensors
+        batch.traffic += [PeerBytes(self._ranks[peer], 0, tensor.nbytes) for tensor in tensors]
+
+    def as_one_message(self, issue: Callable[[], object]) -> ReplayWork:
+        """Send all that `issue` passes to `send` and `recv` as one message."""
+        batch = self._batch = _Batch()
+        try:
+            issue()
+        finally:
+            self._batch = None
+        return self._world.send(self._charge(batch.traffic), batch.outputs, batch.inputs)
+
+    def _batch_for(self, tensors: Sequence[Tensor]) -> _Batch:
+        if self._batch is None:
+            raise NotImplementedError("replay takes sends and receives only through `dist.batch_isend_irecv(...)`")
+        if not all(tensor.is_contiguous() for tensor in tensors):
+            raise ValueError("replay needs contiguous tensors to send and to receive into")
+        return self._batch
+
+    def _charge(self, traffic: Sequence[PeerBytes]) -> Charge:
+        return _remembered_charge(self._world.links, self._world.rank, self._ranks, tuple(traffic))
+
+    def _ring_charge(self, size: int) -> Charge:
+        """Of bringing `size` bytes from each rank to all.
+
+        NCCL's rings enter a node once per network card, so all ranks of a node share the remote bytes, and pass
+        them on inside it.
+        """
         node_size = self._world.links.ranks_per_node
         neighbours = [peer for peer in self._ranks if peer // node_size == self._world.rank // node_size]
         remote = [peer for peer in self._ranks if peer not in neighbours]
         share = size // len(neighbours)
         passed_on = size + share * len(remote)
-        traffic = [(peer, share, share) for peer in remote]
-        traffic += [(peer, passed_on, passed_on) for peer in neighbours]
-        return self._world.send(traffic, outputs, inputs)
+        traffic = [PeerBytes(peer, share, share) for peer in remote]
+        traffic += [PeerBytes(peer, passed_on, passed_on) for peer in neighbours]
+        return self._charge(traffic)
 
-    def _split_bytes(self, tensor: Tensor, splits: Sequence[int]) -> list[int]:
-        """Splits count rows of the first dimension; none means equal ones."""
-        rows, size = tensor.shape[0], len(self._ranks)
-        splits = splits or [rows // size] * size
-        if len(splits) != size or sum(splits) != rows:
-            raise ValueError(f"the splits {list(splits)} do not deal {rows} rows among {size} ranks")
-        if not tensor.is_contiguous():
-            raise ValueError("NCCL needs contiguous tensors for an all-to-all")
-        row_bytes = tensor.nbytes // rows if rows else 0
-        return [count * row_bytes for count in splits]
+
+_Dealt = tuple[int, int, tuple[int, ...]]  # a tensor's rows, its bytes, and the rows for each rank
+
+
+@lru_cache(maxsize=4096)
+def _all_to_all_charge(links: Links, rank: int, group: tuple[int, ...], sent: _Dealt, received: _Dealt) -> Charge:
+    traffic = map(PeerBytes, group, _split_bytes(*sent, len(group)), _split_bytes(*received, len(group)))
+    return charge(links, rank, group, list(traffic))
+
+
+def _split_bytes(rows: int, size: int, splits: Sequence[int], ranks: int) -> list[int]:
+    """No splits means equal ones."""
+    splits = splits or [rows // ranks] * ranks
+    if len(splits) != ranks or sum(splits) != rows:
+        raise ValueError(f"the splits {list(splits)} do not deal {rows} rows among {ranks} ranks")
+    row_bytes = size // rows if rows else 0
+    return [count * row_bytes for count in splits]
+
+
+def _batch_as_one_message(operations: list[dist.P2POp]) -> list[ReplayWork]:
+    """A batch is one message under NCCL, but torch hands a Python group its operations one by one."""
+    group: Any = operations[0].group
+    return [group.as_one_message(partial(dist.distributed_c10d.batch_isend_irecv, operations))]
 
 
 @contextmanager
-def replay_world(size: int, wire: Wire) -> Iterator[ReplayWorld]:
-    """Make a replay group the default one, so that `dist.new_group` and rank lookups work as usual."""
+def replay_world(size: int, wire: Wire, meeting_seconds: float = 0.0) -> Iterator[ReplayWorld]:
+    """Make a replay group the default one, so that `dist.new_group` and rank lookups work as usual.
+
+    Each meeting of sp_attn's check takes the host `meeting_seconds`.
+    """
     world = ReplayWorld(size, wire)
 
     def make_group(options: Any, _backend_options: object) -> ReplayGroup:
@@ -141,7 +209,10 @@ def replay_world(size: int, wire: Wire) -> Iterator[ReplayWorld]:
     dist.Backend.register_backend(BACKEND, make_group, extended_api=True, devices=["cpu", "cuda"])
     dist.init_process_group(BACKEND, store=dist.HashStore(), rank=0, world_size=size)
     try:
-        with patch.object(dist, "batch_isend_irecv", world.batch_isend_irecv):
+        with (
+            patch.object(dist, "batch_isend_irecv", _batch_as_one_message),
+            replayed_meetings(meeting_seconds, world.count_meeting),
+        ):
             yield world
     finally:
         dist.destroy_process_group()

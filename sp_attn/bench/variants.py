@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from sp_attn import Layout, SPAttention
+import sp_attn
 from sp_attn.bench.workloads import Workload
 from sp_attn.call.options import STRATEGIES
 from sp_attn.plan.model import strategy_label
@@ -46,14 +47,24 @@ ONE_DEVICE = Variant("auto", "contiguous")
 
 
 class BoundVariant:
-    """A variant's module and layout for one workload and group. `options` go to `SPAttention`."""
+    """A variant's module and layout for one workload and group.
 
-    def __init__(self, variant: Variant, workload: Workload, group: ProcessGroup | None = None, **options: Any) -> None:
+    `package` may be another copy of sp_attn. `options` go to its `SPAttention`.
+    """
+
+    def __init__(
+        self,
+        variant: Variant,
+        workload: Workload,
+        group: ProcessGroup | None = None,
+        package: ModuleType = sp_attn,
+        **options: Any,
+    ) -> None:
         if variant.layout == "balanced":
-            self.layout = Layout.balanced(workload.cu_seqlens or (0, workload.tokens), group)
+            self.layout = package.Layout.balanced(workload.cu_seqlens or (0, workload.tokens), group)
         else:
-            self.layout = getattr(Layout, variant.layout)(workload.tokens, group)
-        attention = SPAttention(
+            self.layout = getattr(package.Layout, variant.layout)(workload.tokens, group)
+        attention = package.SPAttention(
             group,
             strategy=variant.strategy,
             ulysses_degree=variant.ulysses_degree,

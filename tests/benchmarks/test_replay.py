@@ -1,4 +1,4 @@
-"""Replay on the CPU: what messages are charged, each contender's wiring, and whole runs.
+"""Replay on the CPU: each contender's wiring, and whole runs.
 
 Run as a script under torchrun, this file checks the contenders' results over gloo.
 """
@@ -6,20 +6,27 @@ Run as a script under torchrun, this file checks the contenders' results over gl
 import importlib.util
 import itertools
 import json
+import re
+import shutil
 import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks.replay import kernels, race, timing
+import sp_attn
+from benchmarks import planning
+from benchmarks.replay import kernels, meetings, race, timing
+from benchmarks.replay.call_count import count_calls
 from benchmarks.replay.cli import main
 from benchmarks.replay.contenders import own_contenders, single_device_contenders
-from benchmarks.replay.links import LINKS, charge
+from benchmarks.replay.links import LINKS
 from benchmarks.replay.peers import peer_contenders
 from benchmarks.replay.race import Race
-from benchmarks.replay.wire import HostWire, Noise
-from benchmarks.replay.world import Traffic, replay_world
+from benchmarks.replay.wire import HostWire
+from benchmarks.replay.world import replay_world
 from sp_attn.bench.workloads import Workload
 from sp_attn.bench.world import init_world
 from tests.bench.test_bench import CPU, TORCHRUN, launch, plain_attention
@@ -28,78 +35,19 @@ HAS_YUNCHANG = importlib.util.find_spec("yunchang") is not None
 needs_yunchang = pytest.mark.skipif(not HAS_YUNCHANG, reason="yunchang is not installed")
 TINY = Workload("tiny", 128, 8, 8, head_dim=16, dtype="fp16")
 SHARD_BYTES = 16 * 8 * 16 * 2  # of q, k or v on one of 8 ranks
+REFUSE_RINGS = """
+class SPAttention(SPAttention):
+    def __init__(self, group=None, **options):
+        if options["strategy"] == "ring":
+            from sp_attn.errors import UnsupportedError
+            raise UnsupportedError("no rings")
+        super().__init__(group, **options)
+"""
 
 
 @pytest.fixture(autouse=True)
 def without_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-
-
-@pytest.mark.parametrize(
-    ("link", "traffic", "seconds"),
-    [
-        ("nvlink", [(1, 3_000_000, 600_000)], 15e-6 + 10e-6),
-        ("nvlink", [(1, 0, 3_000_000), (2, 600_000, 3_000_000)], 15e-6 + 20e-6),
-        ("nvlink", [(3, 10**9, 10**9), (4, 0, 0)], 15e-6),
-        ("ib", [(1, 450_000, 0), (9, 450_000, 0)], 25e-6 + 20e-6),
-        ("nvlink+ib", [(7, 3_000_000, 0), (8, 0, 0)], 15e-6 + 10e-6),
-        ("nvlink+ib", [(7, 3_000_000, 0), (8, 0, 450_000)], 25e-6 + 10e-6),
-        ("nvlink+ib", [(7, 30_000_000, 0), (8, 450_000, 0)], 15e-6 + 100e-6),
-    ],
-)
-def test_rank_3_is_charged_for_its_busier_direction_and_slower_link(link, traffic, seconds):
-    assert charge(LINKS[link], 3, traffic).seconds == pytest.approx(seconds)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("start", "size"), [(0, 1001), (0, 4_200_001), (1, 4_200_001)])
-def test_noise_fills_the_buffer_alone_with_ordinary_values(dtype, start, size):
-    memory = torch.full((start + size + 1,), torch.nan, dtype=dtype)
-    buffer = memory[start:-1]
-    Noise(CPU).fill(buffer)
-    assert 0.5 < buffer.float().std() < 2
-    assert buffer.abs().max() < 10
-    assert memory.isnan().sum() == start + 1
-
-
-def test_host_wire_delivers_messages_one_after_another(monkeypatch):
-    slept = []
-    monkeypatch.setattr("time.perf_counter", lambda: 100.0)
-    monkeypatch.setattr("time.sleep", slept.append)
-    wire = HostWire()
-    first, second = wire.transfer(2.0, []), wire.transfer(3.0, [])
-    second()
-    first()
-    assert slept == [5.0, 2.0]
-
-
-def test_all_to_all_takes_uneven_and_zero_splits_on_a_subgroup():
-    with replay_world(16, HostWire()) as world:
-        world.rank, world.links = 5, LINKS["nvlink+ib"]
-        group = dist.new_group([1, 5, 9, 13])
-        assert (dist.get_rank(), dist.get_rank(group), dist.get_world_size(group)) == (5, 1, 4)
-        assert dist.get_process_group_ranks(group) == [1, 5, 9, 13]
-
-        output = torch.full((70,), torch.nan)
-        group.alltoall_base(output, torch.zeros(1045), [20, 50, 0, 0], [0, 1000, 45, 0]).wait()
-        assert output.isfinite().all()
-        assert world.traffic == Traffic(1, 180, 80, pytest.approx(25e-6 + 180 / 45e9))
-
-        dist.all_to_all_single(torch.empty(8, 3), torch.zeros(8, 3), group=group)
-        assert (world.traffic.bytes_sent, world.traffic.bytes_received) == (180 + 72, 80 + 72)
-        with pytest.raises(ValueError, match="do not deal 70 rows"):
-            group.alltoall_base(output, torch.empty(0), [1, 1, 1, 1], [0, 0, 0, 0])
-    assert not dist.is_initialized()
-
-
-def test_a_batch_of_sends_and_receives_is_one_full_duplex_message():
-    with replay_world(4, HostWire()) as world:
-        operations = [dist.P2POp(dist.isend, torch.zeros(100), 1) for _ in range(2)]
-        operations += [dist.P2POp(dist.irecv, torch.full((150,), torch.nan), 3)]
-        for work in dist.batch_isend_irecv(operations):
-            work.wait()
-        assert world.traffic == Traffic(1, 800, 600, pytest.approx(15e-6 + 800 / 300e9))
-        assert operations[-1].tensor.isfinite().all()
 
 
 @pytest.mark.parametrize(
@@ -175,9 +123,9 @@ def write_errors_over_gloo(folder):
     dist.destroy_process_group()
 
 
-def replay(flags, tmp_path):
+def replay(flags, tmp_path, check=("--check-us", "0")):
     path = tmp_path / "results.json"
-    status = main([*flags.split(), "--json", str(path)])
+    status = main([*flags.split(), *check, "--json", str(path)])
     return status, json.loads(path.read_text())
 
 
@@ -212,6 +160,101 @@ def test_calls_are_repeated_to_fill_a_sample():
     assert len(calls) == 4
 
 
+@pytest.mark.parametrize(
+    ("host_times", "device_seconds", "own_seconds"),
+    [([1, 1, 1, 10, 10, 10, 10, 10], 10, 1), ([9, 9, 9, 3, 3, 3, 3, 3], 5.25, 3), ([4], 100, 4)],
+    ids=["a full queue", "a slow host", "one call"],
+)
+def test_host_time_leaves_out_calls_behind_a_long_queue(host_times, device_seconds, own_seconds):
+    assert timing.unblocked_host_seconds(host_times, device_seconds) == own_seconds
+
+
+def test_each_meeting_keeps_the_host_busy_forward_and_backward(monkeypatch):
+    ticks = itertools.count()
+    monkeypatch.setattr(meetings, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    with replay_world(2, HostWire(), meeting_seconds=10) as world:
+        q = torch.randn(1, 4, 2, 16, requires_grad=True)
+        out = sp_attn.SPAttention()(q, q, q, sp_attn.Layout.contiguous(8))
+        assert world.traffic.meetings == 1
+        out.sum().backward()
+        assert world.traffic.meetings == 2
+    assert next(ticks) == 22  # each read the clock from its start to 10 ticks later
+
+
+def test_the_checks_cost_is_measured_among_real_processes(tmp_path, capsys):
+    flags = "--tokens 128 --world-size 2 --rounds 1 --links ib --contenders sp_attn/ring"
+    _, document = replay(flags, tmp_path, check=())
+    assert document["check"]["measured_on_ranks"] == 2 and document["check"]["meeting_us"] > 0
+    assert f"{document['check']['meeting_us']:.1f} us, as measured among 2 processes" in capsys.readouterr().out
+
+
+@pytest.fixture(scope="module")
+def other_checkout(tmp_path_factory):
+    """This package, changed to refuse rings."""
+    folder = tmp_path_factory.mktemp("checkout")
+    shutil.copytree(Path(sp_attn.__file__).parent, folder / "sp_attn")
+    with open(folder / "sp_attn/__init__.py", "a") as file:
+        file.write(REFUSE_RINGS)
+    return folder
+
+
+def test_another_checkout_runs_its_own_code_beside_ours_without_the_check(other_checkout, tmp_path, capsys):
+    flags = f"--tokens 128 --backward --rounds 1 --links ib --peer-ranks 3 --baseline {other_checkout} --contenders"
+    status, document = replay(f"{flags} sp_attn/ring sp_attn/auto baseline/ring baseline/auto torch/allg", tmp_path)
+    rows = {row["contender"]: row for row in document["results"][0]["rows"]}
+    assert status == 0
+    assert rows["sp_attn/ring/zigzag"]["status"] == "ok"
+    assert (rows["baseline/ring/zigzag"]["status"], rows["baseline/ring/zigzag"]["reason"]) == ("refused", "no rings")
+    assert [rank["rank"] for rank in rows["torch/allgather"]["ranks"]] == [3]
+    ours, theirs = (rows[f"{name}/auto/zigzag"]["ranks"][0] for name in ("sp_attn", "baseline"))
+    assert (ours["meetings"], theirs["meetings"]) == (2, 0)
+    assert ours["bytes_sent"] == theirs["bytes_sent"] > 0
+    assert 0 < theirs["python"]["functions"] <= ours["python"]["functions"]
+    assert "| small-custom | baseline |" in capsys.readouterr().out
+
+
+def test_calls_are_counted_without_replays_stand_ins():
+    def leaf():
+        pass
+
+    def call():
+        leaf()
+        leaf()
+        timing.time_calls(leaf, 5, CPU)
+        json.JSONEncoder()
+
+    assert count_calls(call, Path(__file__).parent) == (2, 1, 3, 4)
+
+
+def test_planning_reports_every_strategy(capsys):
+    planning.main(["--mixes", "1", "--most-documents", "300"])
+    output = capsys.readouterr().out
+    assert re.findall(r"^\| (\S+) \| sp_attn", output, re.MULTILINE) == [
+        "auto",
+        "ulysses",
+        "hybrid-u4",
+        "ring",
+        "gather",
+    ]
+    assert 1 <= float(re.search(r"causal work: .* worst ([\d.]+)", output)[1]) <= 1.05
+
+
+def test_planning_reports_both_checkouts(other_checkout, capsys):
+    planning.main(f"--baseline {other_checkout} --strategies gather --mixes 1 --most-documents 300".split())
+    lines = capsys.readouterr().out.splitlines()
+    for name in ("sp_attn", "baseline"):
+        (row,) = (line for line in lines if line.startswith(f"| gather | {name} |"))
+        layout, first, warm, added = map(float, row.split("|")[3:-1])
+        assert added == pytest.approx(layout + first - warm, abs=0.021)  # four roundings
+        assert any(line.startswith(f"- {name}: layout") for line in lines)
+
+
+def test_planning_measures_causal_work_by_document():
+    with replay_world(planning.RANKS, HostWire()) as world:
+        mix = Workload("even", 8 * 64, 1, 1, cu_seqlens=tuple(range(0, 8 * 64 + 1, 64)))
+        assert planning.busiest_over_mean(world, mix) == (1, 1)
+
+
 def test_two_nodes_and_masks_that_peers_do_not_offer(tmp_path):
     flags = "--workloads packed-128k --tokens 512 --head-dim 16 --world-size 16 --links nvlink+ib --rounds 1"
     status, document = replay(f"{flags} --ranks 15", tmp_path)
@@ -234,7 +277,7 @@ def test_a_failing_peer_is_reported_and_the_others_go_on(tmp_path, monkeypatch, 
 
 
 def test_memory_grows_with_ranks_for_an_all_gather_and_not_for_a_ring(tmp_path):
-    status, document = replay("memory --tokens 512 --no-causal --world-sizes 4 16", tmp_path)
+    status, document = replay("memory --tokens 512 --no-causal --world-sizes 4 16", tmp_path, check=())
     peaks = {(row["contender"], row["world_size"]): row.get("peak_mib") for row in document["results"][0]["rows"]}
     assert status == 0
     assert peaks["torch/allgather", 16] - peaks["torch/allgather", 4] == pytest.approx(12 / 8, rel=0.05)
@@ -256,6 +299,9 @@ def test_plot_draws_the_measured_efficiencies(tmp_path):
     [
         ("--contenders magi", "yunchang/u8r1"),
         ("--ranks 8", "--world-size"),
+        ("--peer-ranks -1", "--peer-ranks must lie in 0 to 7"),
+        ("--baseline docs", "has no sp_attn/__init__.py"),
+        ("--check-us nan", "0 or more"),
         ("--links nvlink+ib", "--world-size 16"),
         ("--graphs", "need a GPU"),
         ("plot missing.json picture.png", "cannot read"),

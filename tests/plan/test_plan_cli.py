@@ -6,7 +6,6 @@ from collections import namedtuple
 
 import pytest
 
-from benchmarks import planning
 from sp_attn.bench.cli import build_parser as benchmark_parser
 from sp_attn.plan.cli import build_parser, main
 from sp_attn.plan.cost import GPU
@@ -134,13 +133,3 @@ def test_the_largest_job_runs_as_a_module():
     rows = table(run.stdout)
     assert len(rows) == 3 + 9
     assert "GiB of K/V" in rows["gather"].verdict
-
-
-def test_the_planning_benchmark_reports_every_strategy(capsys, monkeypatch):
-    monkeypatch.setattr(planning, "MIXES", 2)
-    monkeypatch.setattr("sys.argv", ["planning"])
-    planning.main()
-    output = capsys.readouterr().out
-    rows = re.findall(r"^(\S+) +([\d.]+) +([\d.]+)$", output, re.MULTILINE)
-    assert [name for name, _, _ in rows] == ["auto", "ulysses", "hybrid-u4", "ring", "gather"]
-    assert 1 <= float(re.search(r"causal work .* worst ([\d.]+)", output)[1]) <= 1.05
