@@ -13,7 +13,7 @@ from sp_attn.call.request import Arguments, Request, describe, is_skipping, refu
 from sp_attn.comm import agreement, tokens
 from sp_attn.comm.group import Group, GroupRef
 from sp_attn.errors import UnsupportedError
-from sp_attn.kv_cache import cache_signature, summary
+from sp_attn.kv_cache import cache_signature, is_freshly_loaded, summary
 from sp_attn.layout import Layout, placement_in
 from sp_attn.plan.geometry.placement import from_lengths
 from sp_attn.runtime import capture
@@ -88,7 +88,7 @@ def backward_check(settings: Settings, group: Group, call: Arguments) -> Backwar
 
 
 def is_checked(settings: Settings, call: Arguments) -> bool:
-    return settings.check or call.tag is not None
+    return settings.check or call.tag is not None or is_freshly_loaded(call.cache)
 
 
 def _validated(settings: Settings, group: Group, call: Arguments) -> Request:

@@ -110,3 +110,15 @@ def test_a_cache_that_grows_token_by_token_stays_even_and_in_few_ranges(ranks):
         assert held.length == sum(held.local_lengths) == length
         assert max(held.local_lengths) <= 1.07 * length / ranks + 2
     assert sum(map(len, held.owned)) < 100 * ranks
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("layout", [placement.contiguous, placement.zigzag, placement.replicated])
+def test_a_cache_that_grows_by_small_chunks_stays_even_and_in_few_ranges(ranks, layout):
+    held, chunk, ranges = placement.contiguous(0, ranks), layout(2 * ranks + 1, ranks), {}
+    for step in range(1, 2001):
+        held = grow(held, chunk).whole
+        assert held.length == sum(held.local_lengths) == step * chunk.length
+        assert max(held.local_lengths) <= 1.07 * held.length / ranks + 2
+        ranges[step] = sum(map(len, held.owned))
+    assert ranges[2000] < min(3 * ranges[100], 100 * ranks)
