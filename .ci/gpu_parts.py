@@ -54,18 +54,13 @@ def read_parts(path: Path, results: Path, backends: str) -> list[Part]:
     parts = []
     for family, entry in table.items():
         alone = entry.pop("alone", False)
-        if entry.keys() - {"ranks"} not in ({"pytest"}, {"python"}) and entry.keys() != {"pytest", "shares"}:
-            raise ValueError(
-                f"[{family}] takes either pytest or python, and may have ranks or, with pytest, shares; "
-                f"it has {list(entry)}"
-            )
+        if entry.keys() - {"ranks"} not in ({"pytest"}, {"python"}):
+            raise ValueError(f"[{family}] takes either pytest or python, and may have ranks; it has {list(entry)}")
         program, text = (pytest, entry["pytest"]) if "pytest" in entry else ([], entry["python"])
-        shares = entry.get("shares", 0)
-        for number in entry.get("ranks") or range(1, shares + 1) or [None]:
+        for number in entry.get("ranks") or [None]:
             name = f"{family}-{number}" if number else family
             launcher = [*TORCHRUN, f"--nproc-per-node={number}"] if "ranks" in entry else []
             words = [word.replace("{results}", str(results)).replace("{name}", name) for word in shlex.split(text)]
-            words += ["--share", str(number), str(shares)] if shares else []
             parts.append(Part(family, name, [sys.executable, *launcher, *program, *words], alone))
     return parts
 

@@ -36,7 +36,7 @@ def gpu_job(results, *parts, **settings):
 
 
 def test_the_job_fails_where_torch_sees_no_gpu(tmp_path):
-    result = gpu_job(tmp_path, "triton-2")
+    result = gpu_job(tmp_path, "triton")
     assert result.returncode == 1
     assert "do not run on a GPU here" in result.stdout and "0 of 1 parts passed" in result.stdout
 
@@ -92,8 +92,9 @@ def test_a_gpu_without_fa3_is_refused(pretend_h100, monkeypatch):
         (["def test_b(): pytest.skip('written for (2,) ranks')"], "no test passed"),
     ],
 )
-def test_only_the_listed_skips_pass(pretend_h100, pytester, sources, complaint):
+@pytest.mark.parametrize("processes", ["0", "2"])
+def test_only_the_listed_skips_pass(pretend_h100, pytester, sources, complaint, processes):
     pytester.makepyfile(**{f"test_{number}": f"import pytest\n{source}" for number, source in enumerate(sources)})
-    result = pytester.runpytest_inprocess(plugins=[GpuGuard(["reference"])])
+    result = pytester.runpytest_inprocess("-n", processes, plugins=[GpuGuard(["reference"])])
     assert result.ret == (1 if complaint else 0)
     assert (complaint or "1 passed") in result.stdout.str()
