@@ -23,6 +23,7 @@ test: $(READY)
 lint: $(READY)
 	$(RUN) ruff check .
 	$(RUN) ruff format --check .
+	$(VENV)/bin/lint-imports --no-cache
 	$(RUN) mypy
 
 bench: $(READY)
