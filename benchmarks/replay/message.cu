@@ -69,7 +69,9 @@ __device__ void write_noise(Buffer buffer, const unsigned char* __restrict__ noi
 
     for (u64 first = aligned_start + writer * VECTOR; first < aligned_end; first += IN_FLIGHT * stride) {
         uint4 values[IN_FLIGHT];
-        for (int i = 0; i < IN_FLIGHT; ++i) values[i] = __ldcg((const uint4*)(noise + (first + i * stride) % NOISE_BYTES));
+        for (int i = 0; i < IN_FLIGHT; ++i) {
+            values[i] = __ldcg((const uint4*)(noise + (first + i * stride) % NOISE_BYTES));
+        }
         for (int i = 0; i < IN_FLIGHT; ++i) {
             if (first + i * stride < aligned_end) *(uint4*)(first + i * stride) = values[i];
         }

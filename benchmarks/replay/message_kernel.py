@@ -54,7 +54,8 @@ class MessageKernel:
         module = _checked(driver.cuModuleLoadData(code))
         self._function = _checked(driver.cuModuleGetFunction(module, b"replay_message"))
         # NCCL's blocks keep others off their SM by taking its registers. Ours take its shared memory.
-        self._shared_bytes = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        properties: Any = torch.cuda.get_device_properties(device)  # the type stubs lack the field
+        self._shared_bytes = properties.shared_memory_per_block_optin
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, self._shared_bytes))
 
