@@ -12,6 +12,7 @@ from sp_attn.call.explanation import Explanation, explain
 from sp_attn.call.options import Options
 from sp_attn.call.request import Arguments
 from sp_attn.call.traced import attend_in_graph, recipe_of
+from sp_attn.comm.agreement import one_at_a_time
 from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.features.skip_softmax import SkipSoftmax
 from sp_attn.features.video_sparse import VideoSparse
@@ -91,12 +92,13 @@ class SPAttention(torch.nn.Module):
         if autocast:
             with torch.autocast(autocast, enabled=False):
                 return self._attend(call, None)
-        if call.cache is None:
-            program, shared = begin(self._settings, call)
-            check = program.selection.backward and backward_check(self._settings, shared.group, call)
-            out, lse = run(program, shared, call.inputs(), call.return_lse, check)
-        else:
-            out, lse = attend_with_cache(self._settings, call)
+        with one_at_a_time(self._settings.group.resolve()):
+            if call.cache is None:
+                program, shared = begin(self._settings, call)
+                check = program.selection.backward and backward_check(self._settings, shared.group, call)
+                out, lse = run(program, shared, call.inputs(), call.return_lse, check)
+            else:
+                out, lse = attend_with_cache(self._settings, call)
         return out if lse is None else (out, lse.float())
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any) -> Explanation:

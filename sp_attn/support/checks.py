@@ -2,11 +2,12 @@
 
 import math
 import operator
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
-from numbers import Real
+from numbers import Rational, Real
 from typing import Any
 
 from torch import Tensor
@@ -52,6 +53,8 @@ def positive(name: str, value: Any, alternative: str) -> float:
 
 
 def timeout_seconds(timeout: Any) -> float | None:
+    if isinstance(timeout, Rational) and timeout > sys.maxsize:  # as good as for ever, and it fits a float
+        timeout = sys.maxsize
     return None if timeout is None else positive("timeout", timeout, "in seconds, or None for the group's")
 
 
