@@ -4,9 +4,10 @@
     torchrun --nproc-per-node 8 -m benchmarks.host_time
 
 Tensors are tiny, so the device is never the limit. On several ranks each holds a document of its own, so the check
-is all that they exchange.
+is all that they exchange. "The check alone" is one meeting of ranks that arrive together.
 """
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from benchmarks.replay import kernels
 from sp_attn import Layout, SPAttention
 from sp_attn.bench.instruments import describe_machine
 from sp_attn.bench.world import init_world
+from sp_attn.comm import agreement
+from sp_attn.comm.group import GroupRef
 
 TOKENS, ROUNDS, CALLS = 16, 15, 40
 
@@ -41,6 +44,22 @@ def exchange(message: torch.Tensor, reply: torch.Tensor) -> None:
     dist.all_to_all_single(reply, message, [1], [1], async_op=True).wait()
 
 
+def meetings() -> dict[str, Callable[[], object]]:
+    """The check as a warm call makes it, with a claim that is remembered."""
+    group, claim = GroupRef(None).resolve(), agreement.Claim({"heads": "2"})
+    steps = itertools.count()
+
+    def meet(claim: agreement.Claim, shared: tuple[int, ...] | None = None) -> None:
+        with agreement.one_at_a_time(group):
+            agreement.agree(group, claim, shared, None)
+
+    return {
+        "the check alone": partial(meet, claim),
+        "  with a tag": lambda: meet(claim.extended({"tag": agreement.printed(next(steps))})),
+        "  with unequal lengths": partial(meet, claim, (group.rank, group.rank)),
+    }
+
+
 def main() -> None:
     device = init_world(timeout_s=120)
     size = dist.get_world_size()
@@ -50,6 +69,7 @@ def main() -> None:
     if size > 1:
         modules = {f"check={check}": SPAttention(strategy="ring", check=check) for check in (False, True)}
         calls = {name: partial(module, q, k, v, layout, cu_seqlens=documents) for name, module in modules.items()}
+        calls |= meetings()
     else:
         fused = "cudnn" if device.type == "cuda" else "CPU SDPA"
         calls = {"bare fa3": partial(kernels.fa3_forward, q, k, v, False)} if device.type == "cuda" else {}
@@ -65,8 +85,10 @@ def main() -> None:
     results = median_microseconds(calls, device)
     if dist.get_rank() == 0:
         print(f"Host time per call on {size} rank(s), {describe_machine(device)['device']}")
+        if size > 1:
+            print(f"The check sees {agreement.node_count(GroupRef(None).resolve())} node(s)")
         for name, microseconds in results.items():
-            print(f"{name:26}{microseconds:8.0f} us")
+            print(f"{name:26}{microseconds:8.1f} us")
     dist.destroy_process_group()
 
 
