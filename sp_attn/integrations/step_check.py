@@ -25,16 +25,28 @@ class StepCheck:
         self._timeout = timeout_seconds(options.get("timeout"))
         self._options = {name: value for name, value in options.items() if name not in ("check", "timeout")}
         self._steps = 0
+        self._agreed_grad_modes: set[bool] = set()
 
     @contextmanager
-    def step(self) -> Iterator[dict[str, Any]]:
-        """Validate a forward's inputs inside, and put by name into the dict what all ranks must have alike.
+    def forward(self) -> Iterator[dict[str, Any]]:
+        """A `step` that is checked even with `check=False`, until one has passed with gradients on or off, as now.
+
+        Inputs that were sharded already would otherwise give a believable result.
+        """
+        grad_mode = torch.is_grad_enabled()
+        with self.step(always=grad_mode not in self._agreed_grad_modes) as fields:
+            yield fields
+        self._agreed_grad_modes.add(grad_mode)
+
+    @contextmanager
+    def step(self, always: bool = False) -> Iterator[dict[str, Any]]:
+        """Validate inputs inside, and put by name into the dict what all ranks must have alike.
 
         The ranks meet on leaving. An error raised inside reaches them all. A tensor counts by its values.
         """
         group = self._group.resolve()
         fields: dict[str, Any] = {}
-        if not self._check or group.size == 1:
+        if not (self._check or always) or group.size == 1:
             yield fields
             return
         self._steps += 1

@@ -425,3 +425,26 @@ def test_video_sparse_attention_trains_its_gates():
         expected = gradients(whole, "wan", batches)
     assert_same_gradients(gradients(model, "wan", batches), expected)
     assert expected["blocks.0.to_gate_compress.weight"].abs().max() > 1e-4
+
+
+def test_inputs_that_are_already_sharded_are_refused_without_the_check():
+    model, whole = parallelize(build("wan"), check=False, timeout=30), inputs("wan", (4, 3, 5))
+    own = whole | {"hidden_states": whole["hidden_states"].tensor_split(SIZE, 2)[RANK]}
+    with pytest.raises(RankMismatchError, match="hidden_states"):
+        model(**own)
+    assert_exact(model(**whole).sample, build("wan")(**whole).sample)
+
+
+def test_a_convolution_in_a_block_is_refused(groups):
+    model, alone = parallelize(build("wan")), build("wan")
+    for each in (model, alone):
+        each.blocks[1].ffn = nn.Sequential(nn.Unflatten(1, (1, -1)), nn.Conv2d(1, 1, 3, padding=1), nn.Flatten(1, 2))
+    with pytest.raises(UnsupportedError, match=r"blocks\.1\.ffn\.1 \(Conv2d\) mixes tokens"):
+        model(**inputs("wan"))
+    compare(alone, inputs("wan"), groups[1])
+
+
+def test_a_copy_of_the_models_own_plan_is_taken():
+    model = build("flux")
+    model._cp_plan = copy.deepcopy(model._cp_plan)
+    compare(model, inputs("flux"))

@@ -54,8 +54,8 @@ def calibrated(model, a, b):
     return model
 
 
-def test_every_family_is_a_model_of_diffusers_with_a_plan():
-    assert all(getattr(diffusers, name)._cp_plan for name in FAMILIES)
+def test_every_family_is_a_model_of_diffusers_with_a_plan_or_is_refused():
+    assert all(getattr(diffusers, name)._cp_plan or family.objection({}) for name, family in FAMILIES.items())
 
 
 @pytest.mark.parametrize(
@@ -72,6 +72,45 @@ def test_other_models_are_refused_by_name(name, config, reason):
         model = getattr(diffusers, name)(**config)
     with pytest.raises(UnsupportedError, match=f"{name} cannot be parallelized.*{reason}"):
         parallelize(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "donor", "reason"),
+    [
+        ("WanAnimateTransformer3DModel", {}, "WanTransformer3DModel", "face adapter"),
+        ("WanAnimate2Transformer3DModel", {}, "WanTransformer3DModel", "by their place"),
+        ("LTX2VideoTransformer3DModel", {}, "LTX2VideoTransformer3DModel", "audio"),
+        ("FluxTransformer2DModel", {"num_single_layers": 1}, "WanTransformer3DModel", "_cp_plan lacks"),
+    ],
+)
+def test_a_borrowed_plan_does_not_make_a_model_exact(name, config, donor, reason):
+    with torch.device("meta"):
+        model = getattr(diffusers, name)(num_layers=1, **config)
+    model._cp_plan = getattr(diffusers, donor)._cp_plan
+    with pytest.raises(UnsupportedError, match=f"{name} cannot be parallelized.*{reason}"):
+        parallelize(model)
+
+
+@pytest.mark.parametrize("place", ["model", "subclass"])
+def test_a_plan_that_leaves_the_text_whole_is_refused(place):
+    model = build("flux")
+    plan = copy.deepcopy(model._cp_plan)
+    del plan[""]["encoder_hidden_states"], plan[""]["txt_ids"]
+    if place == "model":
+        model._cp_plan = plan
+    else:
+        model.__class__ = type("Custom", (type(model),), {"_cp_plan": plan})
+    with pytest.raises(UnsupportedError, match="_cp_plan lacks encoder_hidden_states, txt_ids"):
+        parallelize(model)
+
+
+def test_a_plan_that_was_cut_down_on_the_stock_class_is_refused():
+    model = build("qwen")
+    plan = copy.deepcopy(model._cp_plan)
+    del plan["transformer_blocks.0"]["encoder_hidden_states"], plan["pos_embed"][1]
+    plan = {path: entry for path, entry in plan.items() if path != "transformer_blocks.*"}
+    with mock.patch.object(type(model), "_cp_plan", plan), pytest.raises(UnsupportedError, match="did not split"):
+        parallelize(model)(**inputs("qwen"))
 
 
 def test_what_has_no_transformer_is_refused():

@@ -1,19 +1,26 @@
 """What cannot be exact raises on every rank. Runs on every rank of a torchrun launch."""
 
+import copy
 import pickle
+import pickletools
 
+import peft
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
+from torch import nn
 
 from sp_attn import RankMismatchError, SkipSoftmax, UnsupportedError
 from sp_attn.integrations.transformers import last_layout, parallelize
-from tests.distributed.harness import RANK
+from tests.distributed.harness import RANK, SIZE
 from tests.integrations.transformers_models import (
     assert_close,
+    assert_trains_alike,
     build,
     cache_of,
     device,  # noqa: F401
+    from_first_rank,
     left_padded,
     packed,
     pair,
@@ -224,3 +231,126 @@ def test_a_rank_that_leaves_generate_alone_takes_the_others_along():
     with pytest.raises(RankMismatchError if RANK else UnsupportedError, match="one document a row"):
         model.generate(IDS, max_new_tokens=1, position_ids=packed((12,) if RANK else (5, 7)))
     assert torch.equal(model.generate(IDS, max_new_tokens=2), stock.generate(IDS, max_new_tokens=2))
+
+
+@pytest.mark.parametrize("check", [True, False])
+@torch.no_grad()
+def test_a_stored_cache_serves_its_own_rank_only(check):
+    stock, model = pair(group=dist.group.WORLD, check=check, timeout=30)
+    batch = left_padded(12, 7)
+    file = pickle.dumps(cache_of(model(**{name: x[:, :9] for name, x in batch.items()})), protocol=2)
+    rest = {**batch, "input_ids": batch["input_ids"][:, 9:]}
+    with pytest.raises(ValueError if RANK else RankMismatchError, match=f"belongs to rank 0 of {SIZE}"):
+        model(**rest, **passed(model, pickle.loads(from_first_rank(lambda: file))))
+    assert_close(model(**rest, **passed(model, pickle.loads(file))).logits, stock(**batch).logits[:, 9:])
+    names = {name.split()[0] for code, name, _ in pickletools.genops(file) if code.name == "GLOBAL"}
+    assert {name for name in names if "sp_attn" in name} == {"sp_attn.kv_cache", "sp_attn.integrations.transformers"}
+
+
+@pytest.mark.parametrize("call", ["train", "train after evaluating", "generate"])
+def test_inputs_that_are_already_sharded_are_refused_without_the_check(call):
+    stock, model = pair(check=False, timeout=30)
+    own = IDS.tensor_split(SIZE, 1)[RANK]
+    if call == "train after evaluating":
+        with torch.no_grad():
+            model(IDS)
+    for _ in range(2):  # a refused call does not count as the first
+        with pytest.raises(RankMismatchError, match="input_ids"):
+            model.generate(own, max_new_tokens=2) if call == "generate" else model(own, labels=own)
+    assert_close(model(IDS, labels=IDS).loss, stock(IDS, labels=IDS).loss)
+
+
+def test_later_forwards_are_not_compared_without_the_check():
+    stock, model = pair(check=False)
+    model(IDS)
+    model.train(RANK == 0)  # which the check would refuse, and which changes nothing in this model
+    assert_close(model(IDS).logits, stock(IDS).logits)
+
+
+class OverTokens(nn.Module):
+    """Hands a layer the tokens as its last dimension."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x.mT).mT
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    ("path", "mixer"),
+    [
+        ("model.layers.1.mlp", OverTokens(nn.Conv1d(32, 32, 3, padding=1))),
+        ("model.layers.0.mlp.act_fn", OverTokens(nn.AvgPool1d(3, 1, 1))),
+        ("model.layers.0.mlp", Recurrent(32, 32, batch_first=True)),
+        ("model.layers.0.mlp", nn.TransformerEncoderLayer(32, 4, 8, batch_first=True)),
+        ("model.layers.0.input_layernorm", OverTokens(nn.BatchNorm1d(32))),
+        ("model.norm", OverTokens(nn.GroupNorm(4, 32))),
+        ("lm_head", OverTokens(nn.Conv1d(32, 64, 3, padding=1))),
+    ],
+    ids=["convolution", "pooling", "recurrent", "attention", "batch norm", "group norm", "head"],
+)
+def test_layers_that_mix_tokens(path, mixer, when):
+    model = parallelize(build()) if when == "after" else build()
+    model.set_submodule(path, mixer)
+    with pytest.raises(UnsupportedError, match=f"{path.removeprefix('model.')}.* mixes tokens"):
+        (model if when == "after" else parallelize(model))(IDS, labels=IDS)
+
+
+def test_layers_that_take_each_token_alone_stay_exact():
+    stock = build()
+    stock.model.layers[0].mlp = OverTokens(nn.Sequential(nn.Conv1d(32, 32, 1), nn.BatchNorm1d(32).eval()))
+    stock.never_called = nn.MaxPool1d(3)
+    assert_trains_alike(stock, parallelize(copy.deepcopy(stock)), input_ids=IDS, labels=IDS)
+
+
+def test_one_rank_takes_layers_that_mix_tokens():
+    stock = build()
+    stock.model.layers[0].mlp = OverTokens(nn.Conv1d(32, 32, 3, padding=1))
+    alone, _ = dist.new_subgroups(1)
+    assert_close(parallelize(copy.deepcopy(stock), alone)(IDS).logits, stock(IDS).logits)
+
+
+def adapted(config):
+    """The stock and the parallelized model, with equal adapters."""
+    models = []
+    for model in pair():
+        torch.manual_seed(1)
+        models.append(peft.get_peft_model(model, config))
+    return models
+
+
+LORA = {"task_type": "CAUSAL_LM", "target_modules": ["v_proj", "up_proj"], "init_lora_weights": False}
+INVOCATION = IDS[0, 7:9].tolist()
+
+
+@pytest.mark.parametrize("call", ["train", "train with checkpointing", "generate"])
+def test_activated_lora(call):
+    _, model = adapted(peft.LoraConfig(**LORA, alora_invocation_tokens=INVOCATION))
+    if call == "train with checkpointing":
+        model.gradient_checkpointing_enable()
+    with pytest.raises(UnsupportedError, match="activated LoRA"):
+        model.generate(IDS, max_new_tokens=2) if call == "generate" else model(IDS, labels=IDS)
+
+
+def test_plain_lora_stays_exact_beside_an_activated_one_that_is_off():
+    stock, model = adapted(peft.LoraConfig(**LORA, alora_invocation_tokens=INVOCATION))
+    with model.disable_adapter():
+        assert_close(model(IDS).logits, build()(IDS).logits)
+    for each in (stock, model):
+        torch.manual_seed(2)
+        each.add_adapter("plain", peft.LoraConfig(**LORA))
+        each.set_adapter("plain")
+    assert_close(model(IDS, labels=IDS).loss, stock(IDS, labels=IDS).loss)
+
+
+def test_an_adapter_that_averages_over_tokens():
+    with pytest.raises(UnsupportedError, match="Lily"):
+        adapted(peft.LilyConfig(target_modules=["up_proj"]))[1](IDS)

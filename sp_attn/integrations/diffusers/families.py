@@ -1,4 +1,4 @@
-"""What a model's context-parallel plan leaves unsaid, for each model of diffusers that has one."""
+"""What a model's context-parallel plan leaves unsaid, for each model of diffusers that we know."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -76,5 +76,11 @@ FAMILIES = {
     "MiniMaxH3ImageTransformer2DModel": _PACKED,
     "LTX2VideoTransformer3DModel": Family(
         objection=lambda config: "its plan does not cover the attention between audio and video"
+    ),
+    "WanAnimateTransformer3DModel": Family(
+        objection=lambda config: "its face adapter divides the tokens that it is given into frames"
+    ),
+    "WanAnimate2Transformer3DModel": Family(
+        objection=lambda config: "its attention rotates and packs tokens by their place on one rank"
     ),
 }

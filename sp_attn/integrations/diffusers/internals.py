@@ -31,7 +31,7 @@ def plan_owner(model: nn.Module) -> type | None:
     return None if "_cp_plan" in vars(model) else next((c for c in type(model).__mro__ if "_cp_plan" in vars(c)), None)
 
 
-def read_plan(model: nn.Module) -> tuple[list[Cut], list[Join]]:
+def read_plan(model: nn.Module | type) -> tuple[list[Cut], list[Join]]:
     cuts, joins = [], []
     for path, entry in (getattr(model, "_cp_plan", None) or {}).items():
         if not isinstance(entry, dict):

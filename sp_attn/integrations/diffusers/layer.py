@@ -58,6 +58,11 @@ class Layer:
     ) -> Tensor:
         step = self._current.get()
         layout = step.streams.sequence
+        if self._knows_order and layout is None:
+            raise UnsupportedError(
+                f"the model's _cp_plan did not split all tokens that {self.name} attends to, so each rank's copy of "
+                "them would count. Use the plan that diffusers gives this model."
+            )
         if self._has_ip_adapter and self._knows_order:
             lengths = step.streams.local_lengths
             if not lengths[TEXT]:

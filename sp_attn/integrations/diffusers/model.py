@@ -21,6 +21,7 @@ from sp_attn.integrations.diffusers.step import CurrentStep, Step
 from sp_attn.integrations.diffusers.streams import Streams
 from sp_attn.integrations.diffusers.support import check_options, family_of, refuse_interference
 from sp_attn.integrations.step_check import StepCheck
+from sp_attn.integrations.token_mixing import refuse_token_mixing
 
 _ATTRIBUTE = "_sp_attn"
 _REMEDY = "Call parallelize again after such a change."
@@ -35,7 +36,7 @@ class ParallelModel:
         self._family = family = family_of(model)
         self._skip, self._sparse = skipping.controls, options.get("sparse")
         check_options(model, family, group, {**options, "skip_softmax": self._skip})
-        attention_modules = self._survey()
+        attention_modules = self._survey(dict(model.named_modules()))
         self._options: dict[str, Any] = {**options, "skip_softmax": None, "sparse": None, "check": False}
         self._check = StepCheck(group, options)
         self._is_mask_free = pipeline is not None and is_mask_free(type(pipeline).__name__)
@@ -80,9 +81,8 @@ class ParallelModel:
         for boundary in self._boundaries:
             boundary.detach()
 
-    def _survey(self) -> dict[str, nn.Module]:
-        """The attention modules whose keys are split. Each forward pays for this walk, so it refuses hooks too."""
-        modules = dict(self._model.named_modules())
+    def _survey(self, modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+        """Of all the model's modules, those of attention whose keys are split. It refuses hooks too."""
         refuse_interference(self._model, modules.values())
         found = {internals.plain_name(name): m for name, m in modules.items() if hasattr(type(m), "set_processor")}
         return {name: module for name, module in found.items() if fnmatchcase(name, self._family.layers)}
@@ -94,9 +94,11 @@ class ParallelModel:
         left_out = [layer.name for layer in self._layers if not layer.ran]
         for layer in self._layers:
             layer.ran = False
-        with self._check.step() as fields:
+        with self._check.forward() as fields:
             fields["layers left out of the last forward (a cache must decide alike on all ranks)"] = left_out
-            self._check_unchanged()
+            modules = dict(model.named_modules())
+            self._check_unchanged(modules)
+            self._refuse_mixing_in_blocks(modules)
             self._prepare(arguments)
             self._current.step = self._new_step(arguments, fields)
         for boundary in self._boundaries:
@@ -104,8 +106,16 @@ class ParallelModel:
         given = tuple(arguments[name] for name in self._positional[: len(args)])
         return (*given, *args[len(given) :]), {name: arguments[name] for name in kwargs}
 
-    def _check_unchanged(self) -> None:
-        if self._survey() != {layer.name: layer.module for layer in self._layers}:
+    def _refuse_mixing_in_blocks(self, modules: dict[str, nn.Module]) -> None:
+        """A block is what holds a split attention module. Around the blocks, convolutions see whole latents."""
+        if self._group.resolve().size > 1:
+            split = {layer.module for layer in self._layers}
+            names = [name for name, module in modules.items() if module in split]  # with those of any wrappers
+            blocks = tuple(f"{name.rpartition('.')[0] or name}." for name in names)
+            refuse_token_mixing(modules.items(), blocks)
+
+    def _check_unchanged(self, modules: dict[str, nn.Module]) -> None:
+        if self._survey(modules) != {layer.name: layer.module for layer in self._layers}:
             raise RuntimeError(f"attention modules were added, removed or replaced after parallelize. {_REMEDY}")
         for layer in self._layers:
             if not internals.is_routed(layer.module.processor, layer):

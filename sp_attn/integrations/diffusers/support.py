@@ -9,7 +9,7 @@ from torch import nn
 from sp_attn import SPAttention, UnsupportedError, VideoSparse
 from sp_attn.comm.group import GroupLike
 from sp_attn.integrations.diffusers import internals
-from sp_attn.integrations.diffusers.families import FAMILIES, Family
+from sp_attn.integrations.diffusers.families import FAMILIES, Cut, Family, Join
 
 # Any other value would make it another model.
 _SET_BY_THE_MODEL = {"causal": False, "window_size": (-1, -1), "softmax_scale": None, "softcap": 0.0}
@@ -23,11 +23,28 @@ def family_of(model: Any) -> Family:
             "gathered. Models with one include WanTransformer3DModel, FluxTransformer2DModel and "
             "QwenImageTransformer2DModel. If it wraps such a model, as DDP does, parallelize that one first."
         )
-    owner = internals.plan_owner(model)
-    family = FAMILIES.get(owner.__name__ if owner else "", Family())
+    stock: Any = next((kind for kind in type(model).__mro__ if kind.__name__ in FAMILIES), None)
+    has_stock_plan = stock is not None and internals.plan_owner(model) is stock
+    if stock is None or not (has_stock_plan or type(model).forward is stock.forward):
+        return Family()  # the user's own code, with a plan for it
+    family = FAMILIES[stock.__name__]
     if objection := family.objection(getattr(model, "config", {})):
         raise UnsupportedError(f"{name} cannot be parallelized exactly: {objection}. Run it on one device.")
-    return family
+    planned, needed = _entries_of_plan(model), _entries_of_plan(stock)
+    if missing := [entry for entry in needed if entry not in planned]:
+        names = [
+            entry.name if isinstance(entry, Cut) and isinstance(entry.name, str) else entry.path for entry in missing
+        ]
+        raise UnsupportedError(
+            f"{name} cannot be parallelized exactly: its _cp_plan lacks {', '.join(dict.fromkeys(names))}, as "
+            f"{stock.__name__}'s own plan has them. Remove your _cp_plan, so that one applies."
+        )
+    return family if set(planned) == set(needed) else Family()
+
+
+def _entries_of_plan(model: nn.Module | type) -> list[Cut | Join]:
+    cuts, joins = internals.read_plan(model)
+    return [*cuts, *joins]
 
 
 def check_options(model: nn.Module, family: Family, group: GroupLike, options: Mapping[str, Any]) -> None:

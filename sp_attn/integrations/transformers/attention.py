@@ -1,16 +1,13 @@
 """Our entries in the attention and mask registries of Transformers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from sp_attn.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from sp_attn.integrations.transformers.step import Step
-
-NAME = "sp_attn"
+from sp_attn.integrations.transformers.state import IMPLEMENTATION
+from sp_attn.integrations.transformers.step import Step
 
 
 class LayerMask:
@@ -22,9 +19,9 @@ class LayerMask:
 
 def register() -> str:
     """Only models whose config has the returned name are affected."""
-    AttentionInterface.register(NAME, attend)
-    AttentionMaskInterface.register(NAME, describe_mask)
-    return NAME
+    AttentionInterface.register(IMPLEMENTATION, attend)
+    AttentionMaskInterface.register(IMPLEMENTATION, describe_mask)
+    return IMPLEMENTATION
 
 
 def describe_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> LayerMask:
@@ -41,7 +38,7 @@ def attend(
     value: Tensor,
     attention_mask: Any,
     *,
-    sp_attn_step: "Step | None" = None,
+    sp_attn_step: Step | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -52,8 +49,9 @@ def attend(
     step = sp_attn_step
     if step is None:
         raise RuntimeError(
-            f"this model's config names the attention implementation {NAME!r}, but the call did not come through a "
-            "parallelized model. Call parallelize(model), or model.set_attn_implementation('eager') to run it alone."
+            f"this model's config names the attention implementation {IMPLEMENTATION!r}, but the call did not come "
+            "through a parallelized model. Call parallelize(model), or model.set_attn_implementation('eager') to run "
+            "it alone."
         )
     if dropout:
         raise UnsupportedError(

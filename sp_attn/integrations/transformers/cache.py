@@ -14,12 +14,14 @@ from sp_attn.errors import UnsupportedError
 class ShardedLayer(CacheLayerMixin):
     """One layer of a `DynamicCache`. Its lengths are global, since generate() cuts its inputs by them."""
 
+    __module__ = "sp_attn.integrations.transformers"  # a stored cache names its classes, and this path is public
     is_sliding = False
     is_croppable = True
     supports_early_init = False
 
-    def __init__(self, group: GroupLike) -> None:
+    def __init__(self, group: GroupLike, is_usable: bool = True) -> None:
         super().__init__()
+        self.is_usable = is_usable
         self.shards = ShardedKVCache(group)
         self.rows = 0
         # The attention mask so far, bool [batch, tokens] on the CPU. Later masks must start with it.
@@ -31,6 +33,11 @@ class ShardedLayer(CacheLayerMixin):
         return self.shards.nbytes
 
     def get_seq_length(self) -> int:
+        if not self.is_usable:
+            raise UnsupportedError(
+                "this cache was not filled, because its forward had gradients, labels or packed documents. For a "
+                "cache to continue from, run one document a row under torch.no_grad(), with use_cache=True."
+            )
         return self.shards.seq_len
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -74,19 +81,10 @@ class ShardedLayer(CacheLayerMixin):
         self.reorder_cache(torch.arange(self.rows).repeat_interleave(repeats))
 
 
-class UnfilledLayer(ShardedLayer):
-    """Returned where the stock model returns a cache and we keep none. Given None, a next call would lose its past."""
-
-    def get_seq_length(self) -> NoReturn:
-        raise UnsupportedError(
-            "this cache was not filled, because its forward had gradients, labels or packed documents. For a cache "
-            "to continue from, run one document a row under torch.no_grad(), with use_cache=True."
-        )
-
-
 def unfilled(layers: int) -> DynamicCache:
+    """Returned where the stock model returns a cache and we keep none. Given None, a next call would lose its past."""
     cache = DynamicCache()
-    cache.layers = [UnfilledLayer(None) for _ in range(layers)]
+    cache.layers = [ShardedLayer(None, is_usable=False) for _ in range(layers)]
     return cache
 
 
@@ -114,7 +112,7 @@ def open_for(cache: DynamicCache | None, layers: int, group: GroupLike) -> Dynam
 
 def check_past(cache: Any, valid: Tensor) -> None:
     """`valid` is the mask of the cached and the new tokens."""
-    remembered = cache.layers[0].valid
+    remembered = cache.layers[0].valid.cpu()  # torch.load's map_location may have moved it
     if len(remembered) != len(valid):
         raise ValueError(f"the cache holds a batch of {len(remembered)}, but the input has {len(valid)} rows")
     if not torch.equal(remembered, valid[:, : remembered.shape[1]]):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.token_mixing import refuse_token_mixing
 
 # Each is compared with its stock self in the tests.
 FAMILIES = (
@@ -32,6 +33,14 @@ def require_supported(model: Any) -> None:
     layers = model.base_model.layers
     for module in (model.base_model, *layers, *(layer.self_attn for layer in layers if hasattr(layer, "self_attn"))):
         _require_stock_forward(module, "the stock layers, which may be wrapped after parallelize")
+
+
+def refuse_mixing_layers(model: Any, with_head: bool) -> None:
+    """Before each sharded forward, since adapters come after `parallelize`. The head gets a shard only for a loss."""
+    for name in ("embed_tokens", "layers", "norm"):
+        refuse_token_mixing(getattr(model.base_model, name).named_modules(prefix=name))
+    if with_head:
+        refuse_token_mixing(model.lm_head.named_modules(prefix="lm_head"))
 
 
 def _require_stock_forward(module: Any, remedy: str, classes: Sequence[str] = ()) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from sp_attn.errors import UnsupportedError
-from sp_attn.integrations.transformers.attention import NAME
 from sp_attn.integrations.transformers.documents import joined_boundaries
+from sp_attn.integrations.transformers.state import IMPLEMENTATION
 
 Inputs = dict[str, Any]  # a forward's arguments, by name
 
@@ -28,10 +28,11 @@ def setting(model: Any, inputs: Inputs, name: str, default: Any = None) -> Any:
 
 
 def refuse_inexact(model: Any, inputs: Inputs) -> None:
-    if (implementation := model.config._attn_implementation) != NAME:  # there is no public way to read it
+    if (implementation := model.config._attn_implementation) != IMPLEMENTATION:  # there is no public way to read it
         raise UnsupportedError(
             f"the attention implementation was changed to {implementation!r} after parallelize, so layers would see "
-            f"only this rank's tokens. Call model.set_attn_implementation({NAME!r}); parallelize takes backend=."
+            f"only this rank's tokens. Call model.set_attn_implementation({IMPLEMENTATION!r}); parallelize takes "
+            "backend=."
         )
     if setting(model, inputs, "output_attentions"):
         raise UnsupportedError("output_attentions is not available: no rank computes the attention weights. Drop it.")

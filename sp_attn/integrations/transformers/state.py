@@ -7,6 +7,7 @@ from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.step_check import StepCheck
 
+IMPLEMENTATION = "sp_attn"  # our name in a config, and in the registries of Transformers
 _SET_BY_THE_MODEL = ("causal", "window_size", "softmax_scale", "softcap", "sparse")
 
 

@@ -10,11 +10,12 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.step_check import autocast_dtype
 from sp_attn.integrations.transformers import cache, documents
 from sp_attn.integrations.transformers import inputs as checks
+from sp_attn.integrations.transformers.families import refuse_mixing_layers
 from sp_attn.integrations.transformers.inputs import Inputs, setting
-from sp_attn.integrations.transformers.loss import targets_of
 from sp_attn.integrations.transformers.state import State
+from sp_attn.integrations.transformers.targets import targets_of
 
-CACHE_NAMES = ("cache", "past_key_values")  # by version of Transformers
+CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output's field; releases have either or both
 
 
 class Step:
@@ -27,7 +28,7 @@ class Step:
     def __init__(self, model: Any, state: State, inputs: Inputs) -> None:
         """Collective."""
         self.state = state
-        with state.check.step() as fields:
+        with state.check.forward() as fields:
             fields.update(self._read(model, inputs))
         state.last_layout = self.layout
         if self.fills_cache:
@@ -59,6 +60,8 @@ class Step:
         self.layout, self.is_sharded, self.cu_seqlens, self.joined_layout = documents.deal(starts, self.state.group)
         self._choose_cache(inputs, stock_caches, gradients, layers)
 
+        if self.is_sharded and self.state.group.resolve().size > 1:
+            refuse_mixing_layers(model, with_head=self.targets is not None)
         if self.is_sharded and self.tokens_name == "input_ids":
             checks.check_ids("input_ids", tokens, model.config.vocab_size)
         self.positions = self.layout.shard(positions).to(tokens.device)
