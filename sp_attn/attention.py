@@ -1,4 +1,4 @@
-"""`SPAttention`: validate a call, agree on it with the other ranks, look up its plan and run it."""
+"""`SPAttention`: validate a call, agree on it with the other ranks, look up its schedule and run it."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,20 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sp_attn.call.admission import Settings, admit, backward_check, begin
+from sp_attn.call.admission import Settings, admit
 from sp_attn.call.cached import attend_with_cache, with_cached_keys
 from sp_attn.call.explanation import Explanation, explain
+from sp_attn.call.operator import attend, attend_in_graph
 from sp_attn.call.options import Options
 from sp_attn.call.request import Arguments
-from sp_attn.call.traced import attend_in_graph, recipe_of
-from sp_attn.comm.agreement import one_at_a_time
+from sp_attn.call.traced import recipe_of
 from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.features.skip_softmax import SkipSoftmax
 from sp_attn.features.video_sparse import VideoSparse
 from sp_attn.kv_cache import ShardedKVCache
 from sp_attn.layout import Layout
 from sp_attn.links import Links
-from sp_attn.runtime.autograd import run
 from sp_attn.support.checks import flag, timeout_seconds
 from sp_attn.support.dtypes import autocast_device, follow_autocast
 
@@ -82,24 +81,13 @@ class SPAttention(torch.nn.Module):
         call = Arguments(
             q, k, v, layout, kv_layout, key_mask, cu_seqlens, sinks, gate, cache, timestep, tag, return_lse
         )
-        if torch.compiler.is_compiling():
-            if cache is None:
-                return attend_in_graph(self._recipe, call)
-            return torch.compiler.disable(self._attend)(call, autocast)  # a graph cannot hold a cache
-        return self._attend(call, autocast)
-
-    def _attend(self, call: Arguments, autocast: str | None) -> Any:
-        if autocast:
-            with torch.autocast(autocast, enabled=False):
-                return self._attend(call, None)
-        with one_at_a_time(self._settings.group.resolve()):
-            if call.cache is None:
-                program, shared = begin(self._settings, call)
-                check = program.selection.backward and backward_check(self._settings, shared.group, call)
-                out, lse = run(program, shared, call.inputs(), call.return_lse, check)
-            else:
-                out, lse = attend_with_cache(self._settings, call)
-        return out if lse is None else (out, lse.float())
+        if not torch.compiler.is_compiling():
+            out, lse = attend(self._settings, call) if cache is None else attend_with_cache(self._settings, call)
+        elif cache is None:
+            out, lse = attend_in_graph(self._recipe, call)
+        else:  # a graph cannot hold a cache
+            out, lse = torch.compiler.disable(attend_with_cache)(self._settings, call)
+        return out if lse is None else (out, lse)
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any) -> Explanation:
         """The plan for the same call. With a layout, one rank may ask alone; without one, all must."""
@@ -110,7 +98,7 @@ class SPAttention(torch.nn.Module):
             q, k, v, gate = follow_autocast(autocast, q, k, v, call.gate)
             call = call._replace(q=q, k=k, v=v, gate=gate)
         group = self._settings.group.resolve()
-        request = admit(self._settings, group, call, check=False)
+        request = admit(self._settings, group, call, check=False).request
         return explain(request if call.cache is None else with_cached_keys(request, call), group.rank)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -6,38 +6,34 @@ import torch
 from torch import Tensor
 
 from sp_attn import kv_cache
-from sp_attn.call.admission import Settings, admit, is_checked, shared_by_waves
+from sp_attn.call.admission import Settings, admit
 from sp_attn.call.programs import keeps_kv_home, prepare, prepare_decode
 from sp_attn.call.request import Arguments, Request
+from sp_attn.comm import agreement
 from sp_attn.errors import UnsupportedError
 from sp_attn.plan.holders import grow
-from sp_attn.runtime import autograd, decode
-from sp_attn.runtime.capture import is_capturing
-from sp_attn.runtime.ring import Shared
+from sp_attn.support.devices import is_capturing
 
 
 def attend_with_cache(settings: Settings, call: Arguments) -> tuple[Tensor, Tensor | None]:
+    """It changes the cache and has no backward, so it runs its program without the operator."""
     if is_capturing(call.q):
         raise UnsupportedError("a call with a cache cannot be captured in a CUDA graph: its lengths change each time")
-    group, cache = settings.group.resolve(), call.cache
-    new = admit(settings, group, call, is_checked(settings, call))
-    assert new.queries is not None and new.keys is not None
-    request = with_cached_keys(new, call)
-    decodes = keeps_kv_home(request)
-    program = prepare_decode(request, group.rank) if decodes else prepare(request, group.rank).program
+    group = settings.group.resolve()
+    with agreement.one_at_a_time(group):
+        new = admit(settings, group, call, settings.checks(call)).request
+        assert new.keys is not None
+        request = with_cached_keys(new, call)
+        decodes = keeps_kv_home(request)
+        program = prepare_decode(request, group.rank) if decodes else prepare(request, group.rank).program
 
-    q, k, v, key_mask = call.q, call.k, call.v, _key_mask(call, new.form.mask_heads)
-    contents = kv_cache.appended(cache, group, new.keys, k, v, key_mask)
-    if request is not new:
-        k, v, key_mask = contents.in_use()
-    result: tuple[Tensor, Tensor | None]
-    if decodes:
-        result = decode.forward(program, Shared(group, key_mask, call.sinks), new.queries, q, k, v)
-    else:
-        shared = shared_by_waves(group, request, key_mask, call.sinks)
-        result = autograd.forward(program, shared, (q, k, v), call.return_lse, None)
-    kv_cache.commit(cache, contents)
-    return result[0], result[1] if call.return_lse else None
+        k, v, key_mask = call.k, call.v, _key_mask(call, new.form.mask_heads)
+        contents = kv_cache.appended(call.cache, group, new.keys, k, v, key_mask)
+        if request is not new:
+            k, v, key_mask = contents.in_use()
+        out, lse, _ = program.forward(group, call.q, k, v, None, key_mask, call.sinks)
+        kv_cache.commit(call.cache, contents)
+    return out, lse
 
 
 def with_cached_keys(new: Request, call: Arguments) -> Request:

@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 
-from sp_attn.call.programs import compare, keeps_kv_home, prepare, problem_of, ring_refusal, sizes_of
+from sp_attn.call.programs import keeps_kv_home, prepare, prepare_decode, problem_of, ring_refusal, setting_of
 from sp_attn.call.request import Request
-from sp_attn.plan.choose import Candidate, strategies
-from sp_attn.plan.cost import decode_seconds
-from sp_attn.plan.geometry.ranges import count
-from sp_attn.support.dtypes import accumulation_dtype
+from sp_attn.plan.build import build_decode_plan
+from sp_attn.plan.choose import estimate, rank_strategies, strategies
+from sp_attn.plan.cost import Pricer
+from sp_attn.plan.estimate import Estimate
+from sp_attn.plan.model import Tactic
+from sp_attn.plan.schedule.lifetimes import peak_bytes
+from sp_attn.plan.schedule.passes import Passes, draft_decode
+from sp_attn.plan.schedule.steps import SIDE, Attend, AttendSparse, Schedule, Send
+
+_MOST_STEPS_SHOWN = 120  # of each pass
 
 
 @dataclass(frozen=True)
@@ -32,65 +38,96 @@ class Explanation:
 def explain(request: Request, rank: int) -> Explanation:
     if request.form.has_cache and keeps_kv_home(request):
         return _explain_decode(request, rank)
-    program, problem, chosen = prepare(request, rank)
+    program, plan, tactic = prepare(request, rank)
     forward, backward, passed_over = request.selection
-    sent, received = program.forward_traffic(rank)
-    size, waves = problem.queries.size, program.waves
-    calls = sum(wave.calls for wave in waves)
+    chosen = estimate(plan.problem, setting_of(request), tactic)
+    sent, received = _traffic(program.passes.forward, rank)
+    calls = sum(isinstance(step, Attend | AttendSparse) for step in program.passes.forward.steps)
+    waves, stages = len(plan.waves), len(plan.waves[0].stages)
     lines = [
-        f"strategy   {_named(chosen)} on {size} rank(s)",
+        f"strategy   {_named(tactic)} on {plan.problem.queries.size} rank(s)",
         f"forward    {forward.backend.name}: {forward.backend.label}",
         *([f"backward   {backward.backend.name}: {backward.backend.label}"] if backward else []),
-        f"rank {rank:<5} {len(waves)} wave(s) of {len(waves[0].stages)} stage(s), {calls} forward kernel call(s)",
+        f"rank {rank:<5} {waves} wave(s) of {stages} stage(s), {calls} forward kernel call(s)",
         f"bytes      {sent:,} sent, {received:,} received in the forward",
-        f"predicted  {_milliseconds(chosen)}, of which {chosen.estimate.compute_seconds * 1e3:.3f} ms is attention",
+        f"memory     {peak_bytes(program.passes.steps) / 2**20:,.1f} MiB at the peak, without inputs or scratch",
+        f"predicted  {_milliseconds(chosen.seconds)}, of which {_milliseconds(chosen.attention_seconds)} is attention",
+        *_other_strategies(request, chosen),
     ]
-    others = [choice for choice in strategies(size) if size > 1 and choice != chosen.schedule[:2]]
-    if others and (refusal := ring_refusal(request, size)):
-        lines += ["other strategies", f"  refused: {refusal}"]
-    elif others:
-        lines.append("other strategies")
-        for other in compare(request, problem, others):
-            slower = other.estimate.seconds >= chosen.estimate.seconds
-            verdict = other.objection or ("no faster" if slower else "faster, but `strategy` names another")
-            lines.append(f"  {_named(other)}: {_milliseconds(other)}, {verdict}")
     if passed_over:
         lines += ["backends passed over", *(f"  {reason}" for reason in passed_over)]
     return Explanation(
-        chosen.schedule.strategy,
-        chosen.schedule.degree,
-        forward.backend.name,
-        backward.backend.name if backward else None,
-        sent,
-        received,
-        chosen.estimate.seconds,
-        "\n".join(lines),
+        strategy=tactic.strategy,
+        ulysses_degree=tactic.degree,
+        backend=forward.backend.name,
+        backward_backend=backward.backend.name if backward else None,
+        bytes_sent=sent,
+        bytes_received=received,
+        predicted_seconds=chosen.seconds,
+        _text="\n".join(lines + _listing(program.passes)),
     )
 
 
+def _other_strategies(request: Request, chosen: Estimate) -> list[str]:
+    problem = problem_of(request)
+    size = problem.queries.size
+    others = [choice for choice in strategies(size) if choice != (chosen.tactic.strategy, chosen.tactic.degree)]
+    if size == 1:
+        return []
+    if refusal := ring_refusal(request, size):
+        return ["other strategies", f"  refused: {refusal}"]
+    is_named = request.form.options.strategy != "auto"
+    why_not = "`strategy` names another" if is_named else "`auto` chooses by rounded totals of the documents"
+    lines = ["other strategies"]
+    for other in rank_strategies(problem, setting_of(request), others):
+        seconds = other.estimate.seconds
+        verdict = other.objection or ("no faster" if seconds >= chosen.seconds else f"faster, but {why_not}")
+        lines.append(f"  {_named(other.tactic)}: {_milliseconds(seconds)}, {verdict}")
+    return lines
+
+
 def _explain_decode(request: Request, rank: int) -> Explanation:
-    form, queries, backend = request.form, request.queries, request.selection.forward.backend
-    assert queries is not None
-    cells, peers = request.batch * form.heads, queries.size - 1
-    q_row = cells * form.head_dim * form.dtype.itemsize
-    part_row = cells * (form.value_dim + 1) * accumulation_dtype(form.dtype).itemsize
-    owned, held = [count(ranges) for ranges in queries.owned], queries.local_lengths
-    sent = owned[rank] * peers * q_row + (sum(held) - held[rank]) * part_row
-    received = (sum(owned) - owned[rank]) * q_row + held[rank] * peers * part_row
-    seconds = decode_seconds(problem_of(request), sizes_of(request), max(sent, received))
+    problem, setting = problem_of(request), setting_of(request)
+    backend = request.selection.forward.backend
+    passes = prepare_decode(request, rank).passes
+    sent, received = _traffic(passes.forward, rank)
+    busiest = max(range(problem.keys.size), key=problem.keys.local_lengths.__getitem__)
+    its_passes = draft_decode(build_decode_plan(problem, busiest), setting.details)
+    seconds = Pricer(setting.machine, setting.details, busiest).price(its_passes).seconds
     lines = [
-        f"strategy   decode on {queries.size} rank(s): all queries meet each rank's cached keys, and no K/V move",
+        f"strategy   decode on {problem.keys.size} rank(s): all queries meet each rank's cached keys, and no K/V move",
         f"forward    {backend.name}: {backend.label}",
         f"bytes      {sent:,} sent, {received:,} received in the forward",
-        f"predicted  {seconds * 1e3:.3f} ms",
+        f"predicted  {_milliseconds(seconds)}",
     ]
-    return Explanation("decode", 1, backend.name, None, sent, received, seconds, "\n".join(lines))
+    return Explanation("decode", 1, backend.name, None, sent, received, seconds, "\n".join(lines + _listing(passes)))
 
 
-def _named(candidate: Candidate) -> str:
-    strategy, degree, *_ = candidate.schedule
-    return f"hybrid (ulysses_degree={degree})" if strategy == "hybrid" else strategy
+def _traffic(schedule: Schedule, rank: int) -> tuple[int, int]:
+    """Bytes sent to, and received from, other ranks. A message of the LSE alone is left out."""
+    sent = received = 0
+    for step in schedule.steps:
+        if isinstance(step, Send) and step.operands != ("lse",):
+            sent += sum(elements for peer, elements in step.to_peers if peer != rank) * step.message.itemsize
+            received += sum(elements for peer, elements in step.from_peers if peer != rank) * step.message.itemsize
+    return sent, received
 
 
-def _milliseconds(candidate: Candidate) -> str:
-    return f"{candidate.estimate.seconds * 1e3:.3f} ms"
+def _listing(passes: Passes) -> list[str]:
+    lines = []
+    for name, schedule in passes._asdict().items():
+        if schedule:
+            shown = schedule.steps[:_MOST_STEPS_SHOWN]
+            lines.append(f"steps of the {name}")
+            lines += [f"  {'side: ' if step.stream == SIDE else ''}{step}" for step in shown]
+            if left_out := len(schedule.steps) - len(shown):
+                lines.append(f"  and {left_out:,} more")
+    return lines
+
+
+def _named(tactic: Tactic) -> str:
+    return f"hybrid (ulysses_degree={tactic.degree})" if tactic.strategy == "hybrid" else tactic.strategy
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.3f} ms"

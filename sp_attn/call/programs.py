@@ -1,22 +1,27 @@
-"""From a request to a program, through a bounded cache that all modules share."""
+"""From a request to its program, through a bounded cache that all modules share."""
 
+import logging
 from functools import lru_cache, partial
 from typing import NamedTuple
 
 from sp_attn.backends.base import KernelParams
 from sp_attn.call.compatibility import Trait, conflict
 from sp_attn.call.request import Request, traits
-from sp_attn.features.video_sparse.raster import RasterKernel
 from sp_attn.plan.build import build_decode_plan, build_plan
-from sp_attn.plan.choose import Candidate, rank_schedules, strategies
-from sp_attn.plan.cost import CPU, GPU, Sizes
-from sp_attn.plan.geometry.mask import fitted_mask
+from sp_attn.plan.choose import Setting, Strategy, choose, estimate, rank_strategies, strategies
+from sp_attn.plan.cost import CPU, GPU, Machine
+from sp_attn.plan.estimate import Estimate
+from sp_attn.plan.geometry.band_mask import fitted_mask
 from sp_attn.plan.geometry.ranges import count
-from sp_attn.plan.model import Problem
-from sp_attn.runtime import capture
-from sp_attn.runtime.program import Program, Sparse
+from sp_attn.plan.model import Details, Plan, Problem, Tactic
+from sp_attn.plan.schedule.passes import draft_decode, draft_passes
+from sp_attn.runtime.context import Setup
+from sp_attn.runtime.program import Program
 from sp_attn.support.limits import Limit
 
+MOST_PROGRAMS = 128
+
+_LOG = logging.getLogger("sp_attn")
 _CLEARLY_LESS = 0.85  # the estimates of memory are rough
 _SMALLER_CALL = "use more ranks, a smaller batch or fewer tokens."
 _DECODE_ADVICE = f"sp_attn ran out of memory in a call that moves no K/V. No strategy would need less; {_SMALLER_CALL}"
@@ -24,30 +29,29 @@ _DECODE_ADVICE = f"sp_attn ran out of memory in a call that moves no K/V. No str
 
 class Prepared(NamedTuple):
     program: Program
-    problem: Problem
-    chosen: Candidate
+    plan: Plan
+    tactic: Tactic
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=MOST_PROGRAMS)
 def prepare(request: Request, rank: int) -> Prepared:
-    form, options = request.form, request.form.options
-    capture.refuse_new_program(form.device)
-    problem, params = problem_of(request), _kernel_params(request)
-    size = problem.queries.size
-    chosen = compare(request, problem, _choices(request, size))[0]
-    sparse = None
-    if options.sparse:
-        use_triton = request.selection.forward.backend.name == "triton"
-        sparse = Sparse(RasterKernel(options.sparse, params.scale, form.device, use_triton), form.has_gate)
-    plan, advice = build_plan(problem, chosen.schedule, rank), partial(_memory_advice, request, problem, chosen)
-    return Prepared(Program(plan, request.selection, params, size, advice, sparse), problem, chosen)
+    problem, setting = problem_of(request), setting_of(request)
+    tactic = choose(problem, setting, _choices(request, problem.queries.size))
+    plan = build_plan(problem, tactic, rank)
+    passes = draft_passes(plan, setting.details).completed()
+    _LOG.debug(
+        "rank %d of %d plans %d x %d tokens as %s on %s: %d wave(s) of %d stage(s), %d steps",
+        *(rank, problem.queries.size, problem.queries.length, problem.keys.length),
+        *(tactic, request.selection.forward.backend.name),
+        *(len(plan.waves), len(plan.waves[0].stages), len(passes.steps)),
+    )
+    return Prepared(Program(passes, _setup(request), partial(_memory_advice, request, tactic)), plan, tactic)
 
 
 @lru_cache(maxsize=8)  # every step has new lengths, which a model's layers share
 def prepare_decode(request: Request, rank: int) -> Program:
-    problem = problem_of(request)
-    plan = build_decode_plan(problem, rank)
-    return Program(plan, request.selection, _kernel_params(request), problem.queries.size, lambda: _DECODE_ADVICE)
+    passes = draft_decode(build_decode_plan(problem_of(request), rank), setting_of(request).details)
+    return Program(passes.completed(), _setup(request), lambda: _DECODE_ADVICE)
 
 
 @lru_cache(maxsize=8)
@@ -66,66 +70,6 @@ def keeps_kv_home(request: Request) -> bool:
     return form.options.strategy == "auto" and query_bytes < kv_bytes
 
 
-def _kernel_params(request: Request) -> KernelParams:
-    assert request.keys is not None
-    form, options, keys = request.form, request.form.options, request.keys.length
-    factor = options.skip_softmax.factor(keys) if options.skip_softmax and form.skipping else None
-    return KernelParams(
-        *(form.device, form.dtype, request.batch, form.heads, form.kv_heads, form.head_dim, form.value_dim),
-        scale=options.softmax_scale or form.head_dim**-0.5,
-        softcap=options.softcap,
-        deterministic=options.deterministic,
-        skip_threshold=None if factor is None else factor / max(keys, 1),
-    )
-
-
-def _memory_advice(request: Request, problem: Problem, chosen: Candidate) -> str:
-    size, needed = problem.queries.size, chosen.estimate.peak_bytes
-    others = [] if size == 1 or ring_refusal(request, size) else compare(request, problem, strategies(size))
-    smaller = sorted(
-        (other for other in others if other.estimate.peak_bytes < _CLEARLY_LESS * needed),
-        key=lambda other: other.estimate.peak_bytes,
-    )
-
-    def described(candidate: Candidate) -> str:
-        strategy, degree, *_ = candidate.schedule
-        arguments = f"strategy={strategy!r}" + (f", ulysses_degree={degree}" if strategy == "hybrid" else "")
-        return f"{arguments} (about {candidate.estimate.peak_bytes / 2**20:,.1f} MiB beyond the inputs)"
-
-    remedy = f"No other strategy would need less; {_SMALLER_CALL}"
-    if smaller:
-        remedy = f"These would need less, if all ranks use them: {'; '.join(map(described, smaller))}."
-    return f"sp_attn ran out of memory with {described(chosen)}. {remedy}"
-
-
-def sizes_of(request: Request) -> Sizes:
-    form, sparse = request.form, request.form.options.sparse
-    return Sizes(
-        *(request.batch, form.head_dim, form.value_dim, form.dtype.itemsize, form.gradients),
-        hardware=CPU if form.device.type == "cpu" else GPU,
-        links=form.options.links,
-        kept_share=sparse.kept_tiles / sparse.tiles if sparse else 1.0,
-        gated=form.has_gate,
-    )
-
-
-def compare(request: Request, problem: Problem, choices: list[tuple[str, int]]) -> list[Candidate]:
-    # Skip-softmax and sparse attention decide by whole query tiles, so a head's queries stay together.
-    by_tiles = request.form.skipping or request.form.options.sparse is not None
-    return rank_schedules(problem, sizes_of(request), choices, split_queries=not by_tiles)
-
-
-def ring_refusal(request: Request, size: int) -> str | None:
-    return conflict(traits(request.form, size) | {Trait.RING})
-
-
-def _choices(request: Request, size: int) -> list[tuple[str, int]]:
-    options = request.form.options
-    if options.strategy == "auto":
-        return [("ulysses", size)] if size == 1 or ring_refusal(request, size) else strategies(size)
-    return [(options.strategy, options.ulysses_degree or (size if options.strategy == "ulysses" else 1))]
-
-
 def problem_of(request: Request) -> Problem:
     form, queries, keys, boundaries = request.form, request.queries, request.keys, request.boundaries
     assert queries is not None and keys is not None
@@ -142,3 +86,75 @@ def problem_of(request: Request) -> Problem:
         )
     mask = fitted_mask(queries.length, keys.length, form.options.band, boundaries)
     return Problem(queries, keys, mask, form.heads, form.kv_heads)
+
+
+def setting_of(request: Request) -> Setting:
+    form, sparse = request.form, request.form.options.sparse
+    forward, backward, _ = request.selection
+    details = Details(
+        batch=request.batch,
+        head_dim=form.head_dim,
+        value_dim=form.value_dim,
+        itemsize=form.dtype.itemsize,
+        gradients=form.gradients,
+        mask_heads=form.mask_heads,
+        has_sinks=form.has_sinks,
+        has_gate=form.has_gate,
+        returns_lse=form.returns_lse,
+        sparse_share=sparse.kept_tiles / sparse.tiles if sparse else None,
+        has_streams=form.device.type == "cuda",
+        forward_rules=forward.capabilities.rules,
+        backward_rules=(backward or forward).capabilities.rules,
+    )
+    machine = Machine(CPU if form.device.type == "cpu" else GPU, form.options.links)
+    # Skip-softmax and sparse attention decide by whole query tiles, so a head's queries stay together.
+    return Setting(details, machine, split_queries=not (form.skipping or sparse))
+
+
+def ring_refusal(request: Request, size: int) -> str | None:
+    return conflict(traits(request.form, size) | {Trait.RING})
+
+
+def _choices(request: Request, size: int) -> list[Strategy]:
+    options = request.form.options
+    if options.strategy == "auto":
+        return [("ulysses", size)] if size == 1 or ring_refusal(request, size) else strategies(size)
+    return [(options.strategy, options.ulysses_degree or (size if options.strategy == "ulysses" else 1))]
+
+
+def _setup(request: Request) -> Setup:
+    assert request.keys is not None
+    form, options, keys = request.form, request.form.options, request.keys.length
+    factor = options.skip_softmax.factor(keys) if options.skip_softmax and form.skipping else None
+    params = KernelParams(
+        device=form.device,
+        dtype=form.dtype,
+        batch=request.batch,
+        heads=form.heads,
+        kv_heads=form.kv_heads,
+        head_dim=form.head_dim,
+        value_dim=form.value_dim,
+        scale=options.softmax_scale or form.head_dim**-0.5,
+        softcap=options.softcap,
+        deterministic=options.deterministic,
+        skip_threshold=None if factor is None else factor / max(keys, 1),
+    )
+    return Setup(params, request.selection, options.sparse, options.links.ranks_per_node)
+
+
+def _memory_advice(request: Request, tactic: Tactic) -> str:
+    problem, setting = problem_of(request), setting_of(request)
+    size, failed = problem.queries.size, estimate(problem, setting, tactic)
+    others = [] if size == 1 or ring_refusal(request, size) else rank_strategies(problem, setting, strategies(size))
+    smaller = [other.estimate for other in others if other.estimate.peak_bytes < _CLEARLY_LESS * failed.peak_bytes]
+    smaller.sort(key=lambda other: other.peak_bytes)
+    remedy = f"No other strategy would need less; {_SMALLER_CALL}"
+    if smaller:
+        remedy = f"These would need less, if all ranks use them: {'; '.join(map(_described, smaller))}."
+    return f"sp_attn ran out of memory with {_described(failed)}. {remedy}"
+
+
+def _described(option: Estimate) -> str:
+    strategy, degree = option.tactic.strategy, option.tactic.degree
+    arguments = f"strategy={strategy!r}" + (f", ulysses_degree={degree}" if strategy == "hybrid" else "")
+    return f"{arguments} (about {option.peak_bytes / 2**20:,.1f} MiB beyond the inputs)"

@@ -17,7 +17,7 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.kv_cache import check_fit
 from sp_attn.layout import Layout, placement_in
 from sp_attn.plan.geometry.placement import Placement, from_lengths
-from sp_attn.support.checks import document_boundaries, flag
+from sp_attn.support.checks import flag
 from sp_attn.support.devices import arch_of
 from sp_attn.support.limits import Limit
 
@@ -39,10 +39,6 @@ class Arguments(NamedTuple):
     tag: Any = None
     return_lse: bool = False
     traced_gradients: str | None = None  # `gradients()` as the compiler saw it; its graphs run without autograd
-
-    def inputs(self) -> tuple[Tensor, ...]:
-        """The tensors that travel."""
-        return self[:3] if self.gate is None else (*self[:3], self.gate)
 
     def gradients(self) -> str:
         """The names of the inputs that autograd will ask about."""
@@ -71,6 +67,8 @@ class Form(NamedTuple):
     skipping: bool  # skip-softmax is on and its gate open
     has_gate: bool = False
     has_cache: bool = False
+    has_sinks: bool = False
+    returns_lse: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,8 +89,12 @@ class Request:
 
 
 def describe(options: Options, group: Group, call: Arguments) -> Request:
-    """Whatever this reads of a call must be part of `admission._signature`, by which results are remembered."""
+    """`call.cu_seqlens` has been read into a tuple already.
+
+    Whatever this reads of a call must be part of `admission._key`, by which results are remembered.
+    """
     q, k, v, key_mask, sinks = call.q, call.k, call.v, call.key_mask, call.sinks
+    _refuse_odd_storage(call)
     batch, rows, heads, head_dim, key_rows, kv_heads, value_dim = _shapes(q, k, v)
     Limit.HEADS.check(heads)
     Limit.RANKS.check(group.size)
@@ -122,13 +124,14 @@ def describe(options: Options, group: Group, call: Arguments) -> Request:
         skipping=is_skipping(options, call.timestep),
         has_gate=call.gate is not None,
         has_cache=call.cache is not None,
+        has_sinks=sinks is not None,
+        returns_lse=bool(call.return_lse),
     )
-    selection = decide(form, group.size, sinks is not None, bool(call.return_lse))
-    boundaries = None if call.cu_seqlens is None else document_boundaries(call.cu_seqlens)
-    return Request(form, selection, batch, queries, keys, boundaries)
+    selection = decide(form, group.size)
+    return Request(form, selection, batch, queries, keys, call.cu_seqlens)
 
 
-def traits(form: Form, size: int, sinks: bool = False, return_lse: bool = False) -> set[Trait]:
+def traits(form: Form, size: int) -> set[Trait]:
     present = {
         Trait.GRADIENTS: form.gradients,
         Trait.KEY_MASK: form.mask_heads is not None,
@@ -136,18 +139,18 @@ def traits(form: Form, size: int, sinks: bool = False, return_lse: bool = False)
         Trait.KV_LAYOUT: form.has_kv_layout,
         Trait.CACHE: form.has_cache,
         Trait.UNEQUAL_HEAD_DIMS: form.head_dim != form.value_dim,
-        Trait.SINKS: sinks,
-        Trait.RETURN_LSE: return_lse,
+        Trait.SINKS: form.has_sinks,
+        Trait.RETURN_LSE: form.returns_lse,
     }
     return form.options.traits(size) | {trait for trait, holds in present.items() if holds}
 
 
 @lru_cache(maxsize=256)
-def decide(form: Form, size: int, sinks: bool, return_lse: bool) -> Selection:
+def decide(form: Form, size: int) -> Selection:
     """The one place where a call is refused for its features, or given its kernels."""
     options = form.options
     options.check_for(size)
-    refuse_conflicts(traits(form, size, sinks, return_lse))
+    refuse_conflicts(traits(form, size))
     masked = form.mask_heads is not None
     wanted = {
         Feature.WINDOW: options.has_window,
@@ -175,12 +178,23 @@ def decide(form: Form, size: int, sinks: bool, return_lse: bool) -> Selection:
     return selection
 
 
+def _refuse_odd_storage(call: Arguments) -> None:
+    for name in ("q", "k", "v", "key_mask", "sinks", "gate"):
+        x = getattr(call, name)
+        if not isinstance(x, Tensor):
+            continue
+        if hasattr(x, "to_local"):
+            raise TypeError(f"{name} is a DTensor; pass the tensor that this rank holds, {name}.to_local()")
+        if x.is_nested:
+            raise ValueError(f"{name} is a nested tensor; pack its sequences into one, and pass cu_seqlens")
+        if x.layout != torch.strided:
+            raise ValueError(f"{name} must be a dense tensor, but has the layout {x.layout}; pass {name}.to_dense()")
+
+
 def _shapes(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, int, int, int, int, int, int]:
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor [batch, tokens, heads, head_dim]; got {type(x)}")
-        if hasattr(x, "to_local"):
-            raise TypeError(f"{name} is a DTensor; pass this rank's shard, {name}.to_local(), and its layout")
         if x.ndim != 4:
             raise ValueError(
                 f"{name} must have 4 dimensions, [batch, tokens, heads, head_dim]; got shape {tuple(x.shape)}"
@@ -252,7 +266,7 @@ def _check_sinks(sinks: Tensor, q: Tensor) -> None:
 def _check_gate(gate: Tensor, q: Tensor, options: Options) -> None:
     if options.sparse is None:
         raise UnsupportedError("gate belongs to video sparse attention (sparse=...); drop it for dense attention")
-    if not isinstance(gate, Tensor) or hasattr(gate, "to_local"):
+    if not isinstance(gate, Tensor):
         raise TypeError(f"gate must be a tensor shaped and sharded like q; got {type(gate)}")
     if (gate.shape, gate.dtype, gate.device) != (q.shape, q.dtype, q.device):
         raise ValueError(

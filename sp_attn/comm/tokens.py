@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from sp_attn.comm.group import Group
-from sp_attn.comm.transfer import Transfer
+from sp_attn.comm.transfer import all_to_all
 from sp_attn.plan.geometry.placement import Placement
-from sp_attn.plan.geometry.ranges import Buffer, Ranges, count, intersect, span
+from sp_attn.plan.geometry.ranges import Ranges, RowIndex, count, intersect, span
 
 
 def take(x: Tensor, ranges: Ranges, dim: int) -> Tensor:
@@ -26,7 +26,7 @@ def take(x: Tensor, ranges: Ranges, dim: int) -> Tensor:
 
 def gather(x: Tensor, placement: Placement, group: Group, dim: int) -> Tensor:
     """All tokens in global order. Replicated ones come from this rank's own copy."""
-    local = Buffer(placement.held(group.rank))
+    local = RowIndex(placement.held(group.rank))
     rows = x.movedim(dim, 0)
     owned = take(rows, local.rows_of(placement.owned[group.rank]), 0)
     received = owned
@@ -50,7 +50,7 @@ def move(x: Tensor, source: Placement, target: Placement, group: Group) -> Tenso
         start, stop = wanted[0]
         return x.narrow(1, start, stop - start)
 
-    local = Buffer(source.held(group.rank))
+    local = RowIndex(source.held(group.rank))
     rows = x.transpose(0, 1)
     rows_to_each = [local.rows_of(intersect(source.owned[group.rank], ranges)) for ranges in target.owned]
     positions_from_each = [intersect(ranges, wanted) for ranges in source.owned]
@@ -73,7 +73,7 @@ def exchange_rows(rows: Tensor, send: list[int], receive: list[int], group: Grou
     # Rows travel as bytes, since not every backend carries every dtype.
     send_bytes = [length * row_bytes for length in send]
     receive_bytes = [length * row_bytes for length in receive]
-    received = Transfer(group, message.view(torch.uint8), send_bytes, receive_bytes).wait()
+    received = all_to_all(group, message.view(torch.uint8), send_bytes, receive_bytes)
     return received.view(rows.dtype).view(sum(receive), *row_shape)
 
 

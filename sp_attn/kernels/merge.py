@@ -1,13 +1,10 @@
 """Merging attention over several sets of keys into one, by their LSEs."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from sp_attn.kernels import has_triton
 
 
 class Partial(NamedTuple):
@@ -17,23 +14,13 @@ class Partial(NamedTuple):
     lse: Tensor  # [batch, heads, rows]
 
 
+# Merges two or three parts. The output goes to the tensor, which may be any part's, and the LSE to the first part's.
+Merger = Callable[[Sequence[Partial], Tensor], None]
+
+
 def finite(lse: Tensor) -> Tensor:
     """The LSE with 0 for rows that see nothing, so that subtracting it gives no NaN."""
     return lse.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0.0)
-
-
-def merge(parts: Sequence[Partial], into: Tensor) -> None:
-    """Merge two or three parts. The output goes to `into`, which may be any part's, and the LSE to the first's."""
-    _implementation(into.is_cuda and parts[0].lse.dtype == torch.float32)(parts, into)
-
-
-@cache
-def _implementation(fits_triton: bool) -> Callable[[Sequence[Partial], Tensor], None]:
-    if fits_triton and has_triton():
-        from sp_attn.kernels.merge_triton import merge_triton
-
-        return merge_triton
-    return merge_plain
 
 
 def merge_weights(lses: Tensor) -> tuple[Tensor, Tensor]:

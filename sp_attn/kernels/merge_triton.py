@@ -1,6 +1,7 @@
 """The merge in one pass over memory."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import triton
 import triton.language as tl
@@ -12,15 +13,26 @@ from sp_attn.kernels.merge import Partial
 _TILE_ELEMENTS = 4096
 
 
-def merge_triton(parts: Sequence[Partial], into: Tensor) -> None:
-    batch, rows, heads, dim = into.shape
+class TritonMerger:
+    """A `Merger` for one shape and number of parts."""
+
+    def __init__(self) -> None:
+        self._launch: Launcher | None = None
+
+    def __call__(self, parts: Sequence[Partial], into: Tensor) -> None:
+        if self._launch is None:
+            self._launch = Launcher(_merge, partial(_arguments, has_third=len(parts) > 2))
+        a, b, c = parts[0], parts[1], parts[-1]
+        self._launch(into, a.out, b.out, c.out, a.lse, b.lse, c.lse)
+
+
+def _arguments(tensors: Sequence[Tensor], has_third: bool) -> tuple[int, tuple[int, ...]]:
+    batch, rows, heads, dim = tensors[0].shape
     columns = 1 << (dim - 1).bit_length()
     tile_rows = min(max(_TILE_ELEMENTS // columns, 1), 128)
-    a, b, c = parts[0], parts[1], parts[-1]
-    tensors = (into, a.out, b.out, c.out, a.lse, b.lse, c.lse)
     strides = [stride for tensor in tensors for stride in tensor.stride()[:3]]
     programs = -(-rows // tile_rows) * batch * heads
-    _LAUNCH(programs, tensors, (*strides, batch, rows, heads, len(parts) > 2, dim, tile_rows, columns))
+    return programs, (*strides, batch, rows, heads, has_third, dim, tile_rows, columns)
 
 
 _LSES = ["a_lse", "b_lse", "c_lse"]
@@ -65,6 +77,3 @@ def _merge(  # type: ignore[no-untyped-def]
     tl.debug_barrier()  # what one warp overwrites, another may have had to read
     tl.store(into + sample * into_batch + head * into_head + rows[:, None] * into_row + columns, merged, live)
     tl.store(a_lse, top + tl.log(total), live_rows)
-
-
-_LAUNCH = Launcher(_merge)

@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from sp_attn.kernels import has_triton
 from sp_attn.plan.geometry.ranges import Range, span
 
 
@@ -81,11 +80,3 @@ class PlainPacker:
             for index, view in enumerate(box_views(box, self.dims, self.batch))
             if span(box.heads[index])
         ]
-
-
-def make_packer(boxes: Sequence[Box], dims: Sequence[int], batch: int, device: torch.device) -> Packer:
-    if boxes and batch and device.type == "cuda" and has_triton():
-        from sp_attn.kernels.pack_triton import TritonPacker
-
-        return TritonPacker(boxes, dims, batch, device)
-    return PlainPacker(boxes, dims, batch)

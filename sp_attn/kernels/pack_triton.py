@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import triton
@@ -33,20 +34,29 @@ class TritonPacker:
             box_of_tile += [index] * -(-span(box.rows) // tile_rows)
         slots = max(sum(map(span, box.heads)) for box in boxes)
         self.table = upload(box_of_tile + entries, device, torch.int64)
-        self.programs = len(box_of_tile) * batch * slots
-        self.numbers = (len(box_of_tile), batch, slots, *(*dims, 0, 0, 0)[:4], unit, tile_rows, columns)
+        programs = len(box_of_tile) * batch * slots
+        numbers = (len(box_of_tile), batch, slots, *(*dims, 0, 0, 0)[:4], unit, tile_rows, columns)
+        self._arguments = partial(_arguments, programs, numbers)
+        self._unused = (self.table,) * (4 - len(dims))  # the kernel always takes four tensors
+        self._pack = Launcher(_copy_boxes, partial(self._arguments, False, ()))
+        self._unpack: dict[tuple[bool, ...], Launcher] = {}
 
     def pack(self, tensors: Sequence[Tensor], message: Tensor) -> None:
-        self._launch(message, tensors, unpack=False, add=0)
+        self._pack(message, self.table, *tensors, *self._unused)
 
     def unpack(self, message: Tensor, tensors: Sequence[Tensor], add: Sequence[bool]) -> None:
-        self._launch(message, tensors, unpack=True, add=sum(flag << index for index, flag in enumerate(add)))
+        add = tuple(add)
+        if add not in self._unpack:
+            self._unpack[add] = Launcher(_copy_boxes, partial(self._arguments, True, add))
+        self._unpack[add](message, self.table, *tensors, *self._unused)
 
-    def _launch(self, message: Tensor, tensors: Sequence[Tensor], unpack: bool, add: int) -> None:
-        strides = [stride for tensor in tensors for stride in tensor.stride()[:3]]
-        unused = 4 - len(tensors)
-        numbers = (*strides, *(0, 0, 0) * unused, *self.numbers, unpack, add)
-        _LAUNCH(self.programs, (message, self.table, *tensors, *(message,) * unused), numbers)
+
+def _arguments(
+    programs: int, numbers: tuple[int, ...], unpack: bool, add: Sequence[bool], tensors: Sequence[Tensor]
+) -> tuple[int, tuple[int, ...]]:
+    strides = [stride for x in tensors[2:] for stride in (x.stride()[:3] if x.ndim == 4 else (0, 0, 0))]
+    add_bits = sum(flag << index for index, flag in enumerate(add))
+    return programs, (*strides, *numbers, unpack, add_bits)
 
 
 @triton.jit
@@ -110,6 +120,3 @@ def _copy_boxes(  # type: ignore[no-untyped-def]
         if (head >= 0) & (head < tl.load(entry + 12)):
             in_d = d + sample * d_batch + rows * d_row + (tl.load(entry + 11) + head) * d_head
             _copy_tile(message + head * D_DIM, in_d, live, D_DIM, COLUMNS, UNPACK, ADD & 8)
-
-
-_LAUNCH = Launcher(_copy_boxes)

@@ -1,58 +1,115 @@
-"""Choosing a schedule: the strategy and degree under `auto`, and the pipeline's grain always."""
+"""Choosing a tactic: the strategy and degree under `auto`, and the pipeline's grain always."""
 
+import math
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from sp_attn.plan.cost import CostModel, Estimate, Sizes
-from sp_attn.plan.model import Problem, Schedule
+from sp_attn.plan.cost import Machine
+from sp_attn.plan.estimate import Estimate, least_seconds
+from sp_attn.plan.model import Details, Problem, Tactic
+from sp_attn.plan.outline import Load, Outline, load_of
 
 _WAVE_COUNTS = (1, 2, 3, 4, 6, 8)
-_CLOSE_ENOUGH = 1.015  # among schedules this near the fastest, the finest wins: it needs the least memory
+_CLOSE_ENOUGH = 1.015  # among tactics this near the fastest, the finest wins: it needs the least memory
 _GATHER_LIMIT = 2 * 2**30  # bytes of K/V that `auto` lets gather hold; ring needs only two blocks
+
+Strategy = tuple[str, int]  # its name, and the degree
+
+
+class Setting(NamedTuple):
+    """All that a choice depends on beside the problem."""
+
+    details: Details
+    machine: Machine
+    split_queries: bool = True  # a head's queries may be shared out
 
 
 class Candidate(NamedTuple):
-    schedule: Schedule
     estimate: Estimate
     objection: str | None = None
 
+    @property
+    def tactic(self) -> Tactic:
+        return self.estimate.tactic
 
-def strategies(size: int) -> list[tuple[str, int]]:
-    """Every (strategy, degree) that `size` ranks allow. Ties go to the earlier."""
+
+def strategies(size: int) -> list[Strategy]:
+    """Every strategy that `size` ranks allow. Ties go to the earlier."""
     hybrids = [("hybrid", degree) for degree in range(size - 1, 1, -1) if size % degree == 0]
     return [("ulysses", size), *hybrids, ("ring", 1), ("gather", 1)]
 
 
-def rank_schedules(
-    problem: Problem, sizes: Sizes, choices: list[tuple[str, int]], split_queries: bool
-) -> list[Candidate]:
-    """The best schedule for each (strategy, degree) in `choices`, the winner first."""
-    models = {degree: CostModel(problem, degree, sizes) for degree in {degree for _, degree in choices}}
-    candidates = []
+def choose(problem: Problem, setting: Setting, choices: Sequence[Strategy]) -> Tactic:
+    """Packed documents change at every step, so their loads are rounded, and most searches are then remembered."""
+    degrees = {degree for _, degree in choices}
+    loads = {degree: load_of(problem, degree, rounded=problem.mask.is_fragmented) for degree in degrees}
+    best: tuple[float, Tactic] | None = None
     for strategy, degree in choices:
-        schedules = _schedules(problem, strategy, degree, split_queries)
-        estimates = {schedule: models[degree].estimate(schedule) for schedule in schedules}
-        good_enough = min(estimate.seconds for estimate in estimates.values()) * _CLOSE_ENOUGH
-        close = [schedule for schedule in schedules if estimates[schedule].seconds <= good_enough]
-        schedule = min(close, key=lambda schedule: (schedule.heads_per_wave, estimates[schedule].seconds))
-        estimate = estimates[schedule]
-        too_large = strategy == "gather" and len(choices) > 1 and estimate.kv_bytes > _GATHER_LIMIT
-        objection = f"would hold {estimate.kv_bytes / 2**30:.1f} GiB of K/V at once" if too_large else None
-        candidates.append(Candidate(schedule, estimate, objection))
-    return sorted(candidates, key=lambda candidate: (candidate.objection is not None, candidate.estimate.seconds))
+        load = loads[degree]
+        coarsest = _tactics(load, strategy, setting.split_queries)[0]
+        if best and least_seconds(load, coarsest, setting.details, setting.machine.hardware) >= best[0]:
+            continue
+        seconds, tactic = _remembered_best(strategy, load, setting, len(choices) > 1)
+        if best is None or seconds < best[0]:
+            best = seconds, tactic
+    assert best is not None
+    return best[1]
 
 
-def _schedules(problem: Problem, strategy: str, degree: int, split_queries: bool) -> list[Schedule]:
-    if problem.queries.size == 1:
-        return [Schedule(strategy, 1, problem.heads)]
+def rank_strategies(problem: Problem, setting: Setting, choices: Sequence[Strategy]) -> list[Candidate]:
+    """The best tactic of each strategy, for people to read. What `choose` picks comes first."""
+    chosen = choose(problem, setting, choices)
+    others = [choice for choice in choices if choice != (chosen.strategy, chosen.degree)]
+    losers = [_best(strategy, load_of(problem, degree), setting, has_rivals=True) for strategy, degree in others]
+    losers.sort(key=lambda loser: (loser.objection is not None, loser.estimate.seconds))
+    return [Candidate(estimate(problem, setting, chosen)), *losers]
+
+
+def estimate(problem: Problem, setting: Setting, tactic: Tactic) -> Estimate:
+    outline = Outline(load_of(problem, tactic.degree), setting.machine.links.ranks_per_node)
+    return Estimate(outline, tactic, setting.details, setting.machine)
+
+
+@lru_cache(maxsize=1024)
+def _remembered_best(strategy: str, load: Load, setting: Setting, has_rivals: bool) -> tuple[float, Tactic]:
+    tactics = _tactics(load, strategy, setting.split_queries)
+    if not has_rivals and len(tactics) == 1:
+        return 0.0, tactics[0]
+    best = _best(strategy, load, setting, has_rivals)
+    return math.inf if best.objection else best.estimate.seconds, best.tactic
+
+
+def _best(strategy: str, load: Load, setting: Setting, has_rivals: bool) -> Candidate:
+    details, machine = setting.details, setting.machine
+    outline = Outline(load, machine.links.ranks_per_node)
+    estimates: list[Estimate] = []
+    good_enough = math.inf
+    for tactic in _tactics(load, strategy, setting.split_queries):
+        if least_seconds(load, tactic, details, machine.hardware) <= good_enough:
+            estimates.append(Estimate(outline, tactic, details, machine))
+            good_enough = min(good_enough, estimates[-1].seconds * _CLOSE_ENOUGH)
+    close = [estimate for estimate in estimates if estimate.seconds <= good_enough]
+    best = min(close, key=lambda estimate: (estimate.tactic.heads_per_wave, estimate.seconds))
+    if strategy == "gather" and has_rivals and best.kv_bytes > _GATHER_LIMIT:
+        return Candidate(best, f"would hold {best.kv_bytes / 2**30:.1f} GiB of K/V at once")
+    return Candidate(best)
+
+
+def _tactics(load: Load, strategy: str, split_queries: bool) -> list[Tactic]:
+    """The coarsest comes first."""
+    degree = load.degree
+    if load.ranks == 1:
+        return [Tactic(strategy, 1, load.heads)]
     if degree == 1:  # whole K/V heads, so that none travels twice
-        group = problem.heads // problem.kv_heads
+        group = load.heads // load.kv_heads
         counts = (1, 2, 4) if strategy == "gather" else (1, 2)  # a ring's waves only save memory
-        return [Schedule(strategy, 1, grain * group) for grain in _grains(problem.kv_heads, counts)]
-    heads = -(-problem.heads // degree)
+        return [Tactic(strategy, 1, grain * group) for grain in _grains(load.kv_heads, counts)]
+    heads = -(-load.heads // degree)
     shapes = [(grain, False) for grain in _grains(heads, _WAVE_COUNTS)]
     shapes += [(grain, True) for grain in _grains(heads - 2, (1, 2)) if grain > 1]
-    splits = (False, True) if split_queries and problem.heads % degree else (False,)
-    return [Schedule(strategy, degree, grain, split, taper) for split in splits for grain, taper in shapes]
+    splits = (False, True) if split_queries and load.heads % degree else (False,)
+    return [Tactic(strategy, degree, grain, split, taper) for split in splits for grain, taper in shapes]
 
 
 def _grains(heads: int, wave_counts: tuple[int, ...]) -> list[int]:

@@ -6,13 +6,13 @@ from itertools import accumulate
 
 from sp_attn.errors import UnsupportedError
 from sp_attn.links import Links
-from sp_attn.plan.choose import Candidate, rank_schedules, strategies
-from sp_attn.plan.cost import GPU, Sizes
+from sp_attn.plan.choose import Candidate, Setting, rank_strategies, strategies
+from sp_attn.plan.cost import GPU, Machine
 from sp_attn.plan.flag_types import link_profile, positive_int
 from sp_attn.plan.geometry import balance, placement
-from sp_attn.plan.geometry.mask import fitted_mask
+from sp_attn.plan.geometry.band_mask import fitted_mask
 from sp_attn.plan.heads import deal_heads
-from sp_attn.plan.model import Problem, strategy_label
+from sp_attn.plan.model import Details, Problem, strategy_label
 from sp_attn.support.limits import Limit
 
 _ITEM_SIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
@@ -84,9 +84,11 @@ def _predict(args: argparse.Namespace, ranks: int) -> list[Candidate]:
         placed = getattr(placement, args.layout)(args.tokens, ranks)
     reach = args.window or -1
     mask = fitted_mask(args.tokens, args.tokens, (reach, 0 if args.causal else reach), boundaries)
-    sizes = Sizes(args.batch, args.head_dim, args.head_dim, _ITEM_SIZES[args.dtype], args.backward, GPU, args.links)
+    itemsize = _ITEM_SIZES[args.dtype]
+    details = Details(args.batch, args.head_dim, args.head_dim, itemsize, args.backward, has_streams=True)
     choices = strategies(ranks) if ranks > 1 else [("ulysses", 1)]  # on one rank all are the same call
-    return rank_schedules(Problem(placed, placed, mask, args.heads, args.kv_heads), sizes, choices, split_queries=True)
+    problem = Problem(placed, placed, mask, args.heads, args.kv_heads)
+    return rank_strategies(problem, Setting(details, Machine(GPU, args.links)), choices)
 
 
 def _preamble(args: argparse.Namespace) -> list[str]:
@@ -110,12 +112,12 @@ def _preamble(args: argparse.Namespace) -> list[str]:
 
 
 def _row(candidate: Candidate, winner: Candidate, args: argparse.Namespace, one_device_seconds: float) -> list[str]:
-    schedule, estimate = candidate.schedule, candidate.estimate
+    tactic, estimate = candidate.tactic, candidate.estimate
     return [
-        strategy_label(schedule.strategy, schedule.degree),
+        strategy_label(tactic.strategy, tactic.degree),
         f"{estimate.seconds * 1e3:,.3f}",
         f"{one_device_seconds / args.ranks / estimate.seconds:.0%}",
-        str(len(deal_heads(args.heads, args.kv_heads, schedule)[0])),
+        str(len(deal_heads(args.heads, args.kv_heads, tactic)[0])),
         f"{estimate.kv_bytes / 2**20:,.1f}",
         "chosen" if candidate is winner else candidate.objection or _why_slower(candidate, winner),
     ]
@@ -123,9 +125,11 @@ def _row(candidate: Candidate, winner: Candidate, args: argparse.Namespace, one_
 
 def _why_slower(loser: Candidate, winner: Candidate) -> str:
     lost = loser.estimate.seconds - winner.estimate.seconds
-    if lost <= 0:
+    if lost < 0:
+        return "faster for these very documents; `auto` chooses by rounded totals"
+    if lost == 0:
         return "no faster"
-    in_attention = loser.estimate.compute_seconds - winner.estimate.compute_seconds
+    in_attention = loser.estimate.attention_seconds - winner.estimate.attention_seconds
     cause = "attention on its busiest rank" if in_attention > lost / 2 else "transfers, copies and launches"
     return f"{lost * 1e3:,.3f} ms slower, mostly in {cause}"
 

@@ -5,7 +5,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from sp_attn.plan.geometry.ranges import NOTHING, Range, span, split_evenly
-from sp_attn.plan.model import Schedule
+from sp_attn.plan.model import Tactic
 
 
 class Share(NamedTuple):
@@ -21,27 +21,27 @@ IDLE = Share(NOTHING, NOTHING, brings_kv=False)
 
 
 @lru_cache(maxsize=256)
-def deal_heads(heads: int, kv_heads: int, schedule: Schedule) -> tuple[tuple[Share, ...], ...]:
+def deal_heads(heads: int, kv_heads: int, tactic: Tactic) -> tuple[tuple[Share, ...], ...]:
     """Each member's shares, in the order of the waves, padded with `IDLE` to one length."""
-    degree, group = schedule.degree, heads // kv_heads
-    if schedule.split_queries:  # lay the heads end to end, `degree` units each, and cut evenly
+    degree, group = tactic.degree, heads // kv_heads
+    if tactic.split_queries:  # lay the heads end to end, `degree` units each, and cut evenly
         runs = [(member * heads, (member + 1) * heads) for member in range(degree)]
     else:
         runs = [(start * degree, stop * degree) for start, stop in split_evenly(heads, degree)]
-    dealt = [_in_wave_order(_shares(run, group, schedule)) for run in runs]
+    dealt = [_in_wave_order(_shares(run, group, tactic)) for run in runs]
     waves = max(map(len, dealt))
     return tuple((*shares, *[IDLE] * (waves - len(shares))) for shares in dealt)
 
 
-def _shares(units: Range, group: int, schedule: Schedule) -> list[Share]:
-    shares, degree = [], schedule.degree
+def _shares(units: Range, group: int, tactic: Tactic) -> list[Share]:
+    shares, degree = [], tactic.degree
     start, stop = units
     while start < stop:
         head, offset = divmod(start, degree)
         whole = 0 if offset else (stop - start) // degree
-        if schedule.taper and whole > 1:
+        if tactic.taper and whole > 1:
             whole = 1 if start - units[0] < degree else whole - 1
-        whole = min(whole, schedule.heads_per_wave)
+        whole = min(whole, tactic.heads_per_wave)
         if whole:  # whole K/V groups, or else heads of a single one
             taken = whole - whole % group if head % group == 0 and whole >= group else min(whole, group - head % group)
             shares.append(Share((head, head + taken), (head // group, (head + taken - 1) // group + 1)))

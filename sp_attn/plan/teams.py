@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from itertools import chain
 
 from sp_attn.plan.geometry.placement import Placement
-from sp_attn.plan.geometry.ranges import Buffer, Range, Ranges, count, split_evenly, union
+from sp_attn.plan.geometry.ranges import Range, Ranges, RowIndex, count, split_evenly, union
 from sp_attn.plan.model import Problem
 
 
@@ -14,10 +14,11 @@ class Teams:
         self.problem = problem
         self.degree = degree
         self.count = problem.queries.size // degree
+        self.holds_its_queries_keys = problem.queries == problem.keys
         self.owned_keys = self._owned(problem.keys)
-        self.queries = self.owned_keys if problem.queries == problem.keys else self._owned(problem.queries)
+        self.queries = self.owned_keys if self.holds_its_queries_keys else self._owned(problem.queries)
         if problem.queries.replicated:  # computed once, by teams in turn, and sent to every rank
-            shared = Buffer(problem.queries.replicated)
+            shared = RowIndex(problem.queries.replicated)
             turns = [shared.positions_of(rows) for rows in split_evenly(shared.length, self.count)]
             self.queries = [union(own + turn) for own, turn in zip(self.queries, turns, strict=True)]
         self._parts: dict[tuple[int, Range], Ranges] = {}
@@ -34,29 +35,37 @@ class Teams:
             return self.queries[team]
         if (team, part) not in self._parts:
             rows = self._row_at(team, part[0]), self._row_at(team, part[1])
-            self._parts[team, part] = Buffer(self.queries[team]).positions_of(rows)
+            self._parts[team, part] = RowIndex(self.queries[team]).positions_of(rows)
         return self._parts[team, part]
 
-    def seen_keys(self, team: int, part: Range | None = None) -> Ranges:
-        return self._seen_by_team[team] if part is None else self.problem.mask.seen_by(self.part(team, part))
+    def wanted_keys(self, team: int, part: Range | None = None) -> Ranges:
+        """Keys that the team sees, among them all that it must get from other teams."""
+        return self._wanted_by_team[team] if part is None else self._wanted_by(self.part(team, part))
 
     @cached_property
     def shifts(self) -> list[int]:
         """The distances s for which some team t sees keys of team t - s. Only these need a stage."""
-        runs = sorted((run, team) for team, ranges in enumerate(self.owned_keys) for run in ranges)
-        starts, stops = [run[0] for run, _ in runs], [run[1] for run, _ in runs]
+        if self.count == 1:
+            return []
+        runs = sorted([(run, team) for team, ranges in enumerate(self.owned_keys) for run in ranges])
+        starts = [run[0] for run, _ in runs]
+        stops = [run[1] for run, _ in runs]
         found = {0}
         for team in reversed(range(self.count)):  # under a causal mask, the last team settles it
             if len(found) == self.count:
                 break
-            for start, stop in self.seen_keys(team):
+            for start, stop in self.wanted_keys(team):
                 touched = runs[bisect_right(stops, start) : bisect_left(starts, stop)]
                 found.update([(team - owner) % self.count for _, owner in touched])
         return sorted(found - {0})
 
     @cached_property
-    def _seen_by_team(self) -> list[Ranges]:
-        return [self.problem.mask.seen_by(queries) for queries in self.queries]
+    def _wanted_by_team(self) -> list[Ranges]:
+        return [self._wanted_by(queries) for queries in self.queries]
+
+    def _wanted_by(self, queries: Ranges) -> Ranges:
+        mask = self.problem.mask
+        return mask.seen_from_outside(queries) if self.holds_its_queries_keys else mask.seen_by(queries)
 
     def _owned(self, placement: Placement) -> list[Ranges]:
         if self.degree == 1:

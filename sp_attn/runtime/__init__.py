@@ -1,1 +1,1 @@
-"""Running a plan: head exchange (`ulysses`) around K/V stages (`ring`)."""
+"""Running a schedule: each step is bound to a small function once, and a call is one loop over those."""

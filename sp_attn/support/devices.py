@@ -1,8 +1,10 @@
 """Facts about a device."""
 
 from functools import cache
+from typing import Any
 
 import torch
+from torch import Tensor
 
 
 @cache
@@ -12,3 +14,13 @@ def arch_of(device: torch.device) -> int | None:
         return None
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+def is_capturing(x: Any) -> bool:
+    """Whether `x` is a tensor whose work is being captured in a CUDA graph."""
+    return isinstance(x, Tensor) and x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def current_stream_handle(device_index: int) -> int:
+    """`torch.cuda.current_stream(device_index).cuda_stream`, which takes twenty times as long."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

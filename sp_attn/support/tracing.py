@@ -1,4 +1,4 @@
-"""What `torch.compile` needs from us, and its private hooks. Nothing here imports the compiler."""
+"""The private hooks of PyTorch's dispatcher, compiler and profiler. Nothing here imports the compiler."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -11,6 +11,12 @@ from torch._library.fake_impl import allocate_size
 Function = TypeVar("Function", bound=Callable)
 
 _TEXT_BLOCK = 256  # bytes; most texts then have one size, which spares a recompilation
+
+# Inside it an operator goes straight to its kernel, and makes no views that autograd knows of. A result that was such
+# a view on some ranks only could be edited in place on some ranks only.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+
+is_profiling = torch._C._autograd._profiler_enabled
 
 
 def constant_while_tracing(function: Function) -> Function:

@@ -10,12 +10,13 @@ import torch
 
 from sp_attn import Layout, Links, SPAttention, UnsupportedError
 from sp_attn.plan.build import build_plan
-from sp_attn.plan.choose import rank_schedules
-from sp_attn.plan.cost import GPU, Sizes
+from sp_attn.plan.choose import Setting, rank_strategies
+from sp_attn.plan.cost import GPU, Machine
 from sp_attn.plan.geometry import balance, placement
-from sp_attn.plan.geometry.mask import fitted_mask
+from sp_attn.plan.geometry.band_mask import fitted_mask
 from sp_attn.plan.holders import grow
-from sp_attn.plan.model import Problem
+from sp_attn.plan.model import Details, Problem
+from sp_attn.plan.schedule.passes import draft_passes
 from sp_attn.plan.teams import form_teams
 
 ONE = torch.zeros(1, 1, 1, 8)
@@ -63,8 +64,9 @@ def plan(ranks=8, documents=1, heads=64, tokens_each=300):
     placed = balance.balanced(boundaries, ranks) if documents > 1 else placement.zigzag(boundaries[-1], ranks)
     problem = Problem(placed, placed, fitted_mask(placed.length, placed.length, (-1, 0), boundaries), heads, 8)
     choices = [("ulysses", ranks), ("hybrid", 4), ("ring", 1), ("gather", 1)]
-    candidates = rank_schedules(problem, Sizes(1, 128, 128, 2, True, GPU, Links()), choices, split_queries=True)
-    return [build_plan(problem, candidate.schedule, ranks // 2) for candidate in candidates]
+    details = Details(1, 128, 128, 2, gradients=True, has_streams=True)
+    candidates = rank_strategies(problem, Setting(details, Machine(GPU, Links())), choices)
+    return [draft_passes(build_plan(problem, other.tactic, ranks // 2), details).completed() for other in candidates]
 
 
 def effort(**sizes):

@@ -11,6 +11,7 @@ import signal
 import sys
 import time
 from datetime import timedelta
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -74,14 +75,18 @@ def run_rank(job, note):
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT))  # PyTorch has no public way to shorten it
     if dist.get_rank() == job.victim and job.exchange is None:
         fail(job.fault, note)
-    start_exchange = dist.all_to_all_single
+    started = count()
 
-    def faulty_exchange(*arguments, **named):
-        if dist.get_rank() == job.victim and exchanges.call_count > job.exchange:
-            fail(job.fault, note)
-        return start_exchange(*arguments, **named)
+    def faulty(start_exchange):
+        def exchange(*arguments, **named):
+            if dist.get_rank() == job.victim and next(started) == job.exchange:
+                fail(job.fault, note)
+            return start_exchange(*arguments, **named)
 
-    with mock.patch.object(dist, "all_to_all_single", side_effect=faulty_exchange) as exchanges:
+        return exchange
+
+    exchanges = {name: faulty(getattr(dist, name)) for name in ("all_to_all_single", "batch_isend_irecv")}
+    with mock.patch.multiple(dist, **exchanges):
         step()
         step()  # a rank that had all it needed meets the fault here
 

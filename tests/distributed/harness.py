@@ -16,9 +16,9 @@ import torch.distributed as dist
 
 from sp_attn import Layout, SPAttention
 from sp_attn.backends.select import ALL_BACKENDS, installed
-from sp_attn.call import programs
+from sp_attn.call.admission import forget_calls
 from sp_attn.plan import choose
-from sp_attn.plan.model import Schedule
+from sp_attn.plan.model import Tactic
 from tests import oracle
 from tests.random_cases import all_strategies
 
@@ -72,13 +72,14 @@ class Case:
 def forced_grain(heads_per_wave, split_queries, taper=False):
     """The cost model pipelines only large calls; tests need it on small ones."""
 
-    def schedules(problem, strategy, degree, *_):
-        return [Schedule(strategy, degree, heads_per_wave, split_queries, taper)]
+    def tactics(load, strategy, _):
+        return [Tactic(strategy, load.degree, heads_per_wave, split_queries, taper)]
 
-    programs.prepare.cache_clear()
-    with mock.patch.object(choose, "_schedules", schedules):
+    forget_calls()
+    remembers_nothing = choose._remembered_best.__wrapped__
+    with mock.patch.multiple(choose, _tactics=tactics, _remembered_best=remembers_nothing):
         yield
-    programs.prepare.cache_clear()
+    forget_calls()
 
 
 def check(case, device, seed=0):
@@ -189,13 +190,20 @@ def assert_values(got, expected):
 @contextmanager
 def counted_bytes():
     """Yields {"sent": ..., "received": ..., "calls": ...} for other ranks, as seen at torch.distributed."""
-    totals, original = {"sent": 0, "received": 0, "calls": 0}, dist.all_to_all_single
+    totals = {"sent": 0, "received": 0, "calls": 0}
+    all_to_all, batch = dist.all_to_all_single, dist.batch_isend_irecv
 
-    def counting(output, message, receive_sizes, send_sizes, group, **rest):
+    def counted_all_to_all(output, message, receive_sizes, send_sizes, group, **rest):
         totals["calls"] += 1
         for name, sizes in (("sent", send_sizes), ("received", receive_sizes)):
             totals[name] += (sum(sizes) - sizes[group.rank()]) * message.element_size()
-        return original(output, message, receive_sizes, send_sizes, group=group, **rest)
+        return all_to_all(output, message, receive_sizes, send_sizes, group=group, **rest)
 
-    with mock.patch.object(dist, "all_to_all_single", counting):
+    def counted_batch(operations):
+        totals["calls"] += 1
+        for operation in operations:
+            totals["sent" if operation.op is dist.isend else "received"] += operation.tensor.nbytes
+        return batch(operations)
+
+    with mock.patch.multiple(dist, all_to_all_single=counted_all_to_all, batch_isend_irecv=counted_batch):
         yield totals

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from sp_attn import Layout, RankMismatchError, SkipSoftmax, SPAttention, UnsupportedError
-from sp_attn.runtime import ulysses
+from sp_attn.runtime.program import Program
 from tests.distributed.harness import (
     HEAD_DIM,
     ON_GPU,
@@ -42,13 +42,13 @@ def compiled(function, backend="aot_eager", **options):
 @contextmanager
 def counted_forwards():
     """Unlike a `Mock`, it keeps no tensor alive."""
-    calls, original = [], ulysses.forward
+    calls, original = [], Program.forward
 
     def forward(*arguments):
         calls.append(None)
         return original(*arguments)
 
-    with mock.patch.object(ulysses, "forward", forward):
+    with mock.patch.object(Program, "forward", forward):
         yield calls
 
 

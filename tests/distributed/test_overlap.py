@@ -1,19 +1,19 @@
 """Overlap changes no result, `deterministic=True` repeats, and a warm call never waits for the device."""
 
+import gc
 import random
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from sp_attn import Layout, SPAttention
-from sp_attn.backends.base import Kernel
-from sp_attn.comm.transfer import Transfer
-from sp_attn.runtime import program
-from sp_attn.runtime.lanes import TwoLanes
+from sp_attn.call.admission import forget_calls
+from sp_attn.plan.schedule import dense
+from sp_attn.runtime import loop
 from tests.distributed.harness import ON_GPU, RANK, SIZE, Case, forced_grain, needs_ranks
 from tests.distributed.wrapping import LENGTH, assert_attention, check_wrapped, draw, out_and_gradients
 
@@ -42,34 +42,26 @@ HYBRID = pytest.param(
 )
 
 
-def subclasses(base):
-    return {base}.union(*map(subclasses, base.__subclasses__()))
-
-
 @contextmanager
-def around_each_step(action):
-    """Call `action` before and after each kernel call, pack, unpack, transfer and wait. Yields the steps seen."""
-    from sp_attn.kernels.pack_triton import TritonPacker
+def around_each_step():
+    """Yields hooks: `action` is called before and after each step of a schedule, and `seen` has their kinds."""
+    hooks, bind = SimpleNamespace(action=None, seen=set()), loop.bind
 
-    seen = set()
+    def bind_with_hooks(step, context):
+        action = bind(step, context)
 
-    def wrapped(function, name):
-        def step(*arguments, **named):
-            seen.add(name)
-            action()
-            result = function(*arguments, **named)
-            action()
-            return result
+        def hooked(run):
+            hooks.seen.add(type(step).__name__)
+            hooks.action()
+            action(run)
+            hooks.action()
 
-        return step
+        return hooked
 
-    steps = [(dist, "all_to_all_single"), (Transfer, "wait"), (TritonPacker, "pack"), (TritonPacker, "unpack")]
-    steps += [(TwoLanes, "catch_up")]
-    steps += [(kind, name) for kind in subclasses(Kernel) for name in ("forward", "backward") if name in vars(kind)]
-    with ExitStack() as patches:
-        for owner, name in steps:
-            patches.enter_context(mock.patch.object(owner, name, wrapped(getattr(owner, name), name)))
-        yield seen
+    forget_calls()
+    with mock.patch.object(loop, "bind", bind_with_hooks):
+        yield hooks
+    forget_calls()
 
 
 def disturbance(device, rng):
@@ -87,7 +79,7 @@ def disturbance(device, rng):
 @on_gpu
 @pytest.mark.parametrize("pipeline", [*PIPELINES, STAGGERED])
 def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch):
-    monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
+    monkeypatch.setattr(dense, "TWO_STREAM_WORK", 0)
     attention = SPAttention(causal=pipeline.causal, deterministic=True, check=False, **pipeline.options)
     layout, disturb = Layout.zigzag(LENGTH), disturbance(device, random.Random(RANK))
     wholes = [draw(pipeline.heads, seed) for seed in range(3)]  # so that a buffer left from the last call is wrong
@@ -100,19 +92,20 @@ def test_delays_on_any_stream_change_nothing(device, pipeline, monkeypatch):
             return out_and_gradients(attention, q, k, v, dout, layout, cu_seqlens=pipeline.documents)
         return [attention(q, k, v, layout, cu_seqlens=pipeline.documents)]
 
-    with forced_grain(pipeline.heads_per_wave, True):
-        with around_each_step(torch.cuda.synchronize):
-            expected = [{backward: step(tensors, backward) for backward in (False, True)} for tensors in inputs]
+    with forced_grain(pipeline.heads_per_wave, True), around_each_step() as hooks:
+        hooks.action = torch.cuda.synchronize
+        expected = [{backward: step(tensors, backward) for backward in (False, True)} for tensors in inputs]
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()), around_each_step(disturb) as seen:
+        hooks.action = disturb
+        with torch.cuda.stream(torch.cuda.Stream()):
             differs = []  # stays on the device, so that the host runs ahead
             for repeat in range(REPEATS):
                 turn, backward = repeat % len(inputs), repeat % BACKWARD_EVERY == 0
                 pairs = zip(step(inputs[turn], backward), expected[turn][backward], strict=True)
                 differs.append(torch.stack([(got != wanted).any() for got, wanted in pairs]).any())
         torch.cuda.synchronize()
-    assert seen >= {"all_to_all_single", "wait", "pack", "forward", "backward"}
-    assert pipeline.causal or "catch_up" in seen
+    assert hooks.seen >= {"Send", "Wait", "Pack", "Attend", "AttendBackward"}
+    assert pipeline.causal or "Await" in hooks.seen
     assert torch.stack(differs).nonzero().flatten().tolist() == []
     assert_attention(expected[0][True], wholes[0], layout, pipeline.documents, pipeline.causal)
 
@@ -123,13 +116,14 @@ def test_a_ring_on_two_streams_with_a_key_mask_and_sinks(device, monkeypatch):
     def second_call(block):
         return lambda *arguments, **named: [block(*arguments, **named) for _ in range(2)][1]
 
-    monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
+    monkeypatch.setattr(dense, "TWO_STREAM_WORK", 0)
     strategy = {"strategy": "hybrid", "ulysses_degree": 2} if SIZE == 8 else {"strategy": "ring"}
     holes = (torch.arange(LENGTH) % 3 > 0).unsqueeze(0)
     case = Case(Layout.contiguous(LENGTH), strategy, key_mask=holes, sinks=True, grain=(2, False))
-    with around_each_step(disturbance(device, random.Random(RANK))) as seen:
+    with around_each_step() as hooks:
+        hooks.action = disturbance(device, random.Random(RANK))
         check_wrapped(case, device, second_call)
-    assert "catch_up" in seen
+    assert "Await" in hooks.seen
 
 
 @on_gpu
@@ -137,20 +131,58 @@ def test_a_ring_on_two_streams_with_a_key_mask_and_sinks(device, monkeypatch):
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_ring_on_two_streams_leaves_no_large_block_to_the_side_stream(device, causal, monkeypatch):
     """A graph would keep such a block for every call that it captures."""
-    monkeypatch.setattr(program, "_STAGGERED_WORK", 0)
-    attention, layout, adopted = SPAttention(strategy="ring", causal=causal), Layout.zigzag(LENGTH), []
+    monkeypatch.setattr(dense, "TWO_STREAM_WORK", 0)
+    attention, layout = SPAttention(strategy="ring", causal=causal), Layout.zigzag(LENGTH)
     q, k, v, _ = (layout.shard(x).to(device) for x in draw((4, 2), 0))
-    with forced_grain(4, True), mock.patch.object(TwoLanes, "adopt", lambda _, tensors: adopted.extend(tensors)):
-        for _ in range(2):
-            attention(q, k, v, layout)
+    with forced_grain(4, True), around_each_step() as hooks:
+        hooks.action = lambda: None
+        out = attention(q, k, v, layout)
     owners = [
         segment["stream"]
         for segment in torch.cuda.memory_snapshot()
-        for x in adopted
-        if x.ndim == 4 and 0 <= x.data_ptr() - segment["address"] < segment["total_size"]
+        if 0 <= out.data_ptr() - segment["address"] < segment["total_size"]
     ]
-    staggers = not causal or RANK in (0, SIZE - 1)  # the others' messages differ by stage
-    assert owners == [torch.cuda.current_stream().cuda_stream] * staggers
+    assert ("Await" in hooks.seen) == (not causal or RANK in (0, SIZE - 1))  # the others' messages differ by stage
+    assert owners == [torch.cuda.current_stream().cuda_stream]
+
+
+@on_gpu
+@needs_ranks(4)
+def test_a_ring_holds_no_more_memory_when_the_host_runs_ahead(device):
+    attention, layout = SPAttention(strategy="ring", check=False), Layout.contiguous(LENGTH)
+    q, k, v, _ = (layout.shard(x).to(device) for x in draw((4, 2), 0))
+
+    def peak(calls):
+        gc.collect()
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda._sleep(200_000_000)  # cycles
+        for _ in range(calls):
+            attention(q, k, v, layout)
+        return torch.cuda.memory_stats()["active_bytes.all.peak"]
+
+    peak(1)
+    assert peak(8) <= peak(1)
+
+
+@on_gpu
+@needs_ranks(2)
+def test_a_plan_that_is_evicted_while_another_stream_runs_it_keeps_its_tables(device):
+    attention, layout = SPAttention(strategy="ulysses", causal=True, deterministic=True), Layout.zigzag(LENGTH)
+    q, k, v, _ = (layout.shard(x).to(device) for x in draw((4, 2), 0))
+    forget_calls()
+    expected = attention(q, k, v, layout, cu_seqlens=DOCUMENTS)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)  # cycles
+        late = attention(q, k, v, layout, cu_seqlens=DOCUMENTS)
+    forget_calls()
+    gc.collect()
+    litter = [torch.zeros(512, dtype=torch.uint8, device=device) for _ in range(1024)]  # over any freed table
+    torch.cuda.synchronize()
+    del litter
+    assert torch.equal(late, expected)
 
 
 @pytest.mark.parametrize("pipeline", [*PIPELINES, HYBRID])

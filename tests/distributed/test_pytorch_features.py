@@ -9,8 +9,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from sp_attn import Layout, SPAttention, UnsupportedError
-from sp_attn.call import programs
-from sp_attn.runtime import program
+from sp_attn.call.admission import forget_calls
+from sp_attn.plan.schedule import dense
 from tests.distributed.harness import DTYPE, ON_GPU, SIZE, assert_values, counting_inputs, forced_grain, needs_ranks
 from tests.distributed.wrapping import LENGTH, assert_attention, draw, out_and_gradients
 
@@ -93,7 +93,7 @@ def graph_and_stream():
     "strategy", [*STRATEGIES, pytest.param({"strategy": "ring", "causal": False}, marks=needs_ranks(4))], ids=str
 )
 def test_a_cuda_graph_replays_on_new_values_after_its_plan_left_the_cache(device, strategy, monkeypatch):
-    monkeypatch.setattr(program, "_STAGGERED_WORK", 0)  # the full ring takes two streams, for the first time in capture
+    monkeypatch.setattr(dense, "TWO_STREAM_WORK", 0)  # the full ring takes two streams
     attention, layout = SPAttention(**{"causal": True, **strategy}), Layout.zigzag(LENGTH)
     inputs = [layout.shard(x).to(device) for x in draw(HEADS, 0)]
     step, replayed = partial(out_and_gradients, attention, *inputs, layout), {}
@@ -121,12 +121,12 @@ def test_what_a_cuda_graph_cannot_hold_is_refused(device):
     q, k, v, _ = (layout.shard(x).to(device, DTYPE) for x in draw(HEADS, 0))
     documents = torch.tensor([0, 9, LENGTH], device=device)
     refusals = {
-        "the planning .* Warm up first": {"layout": layout, "cu_seqlens": [0, 9, LENGTH]},
+        "cannot run for the first time .* Warm up first": {"layout": layout, "cu_seqlens": [0, 9, LENGTH]},
         "the forward .* Warm up first": {"layout": layout},
         "needs a layout": {},
         "list of ints": {"layout": layout, "cu_seqlens": documents},
     }
-    programs.prepare.cache_clear()
+    forget_calls()
     attention.explain(q, k, v, layout)  # plans, but runs nothing
     with graph_and_stream() as (graph, stream), torch.cuda.graph(graph, stream=stream):
         q = q + 1  # an empty graph draws a warning

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from sp_attn import Layout, ShardedKVCache, SPAttention
 from sp_attn.bench.instruments import peak_bytes
-from sp_attn.comm.transfer import Transfer
+from sp_attn.comm.transfer import Exchange
 from tests.distributed.harness import DTYPE, ON_GPU, SIZE, needs_ranks
 
 CALLS, REFILL = 2000, 700  # the last REFILL calls, like the warm-up, leave every cache full of the same entries
@@ -79,7 +79,7 @@ def test_running_out_of_memory_names_strategies_that_do_need_less(device, backwa
         torch.empty(2**50, dtype=torch.uint8, device=device)
 
     with (
-        mock.patch.object(Transfer, "__init__", exhaust),
+        mock.patch.object(Exchange, "start", exhaust),
         pytest.raises(torch.OutOfMemoryError if ON_GPU else RuntimeError, match="with strategy='gather'") as raised,
     ):
         step(strategy="gather")

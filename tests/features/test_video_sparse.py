@@ -13,6 +13,7 @@ import torch
 from sp_attn.features.video_sparse import VideoSparse, function, video_sparse_attn
 from sp_attn.features.video_sparse.paths import sparse_attention
 from sp_attn.features.video_sparse.raster import RasterKernel
+from sp_attn.kernels.tables import PerStream
 from tests import sparse_oracle as oracle
 
 # The interpreter computes with NumPy, which warns about lanes that the kernels go on to mask.
@@ -32,11 +33,15 @@ def use_triton(request):
     return request.param == "triton"
 
 
+def interpreted_attention(*sizes):
+    return PerStream(partial(sparse_attention, *sizes, use_triton=True), CPU)
+
+
 @pytest.fixture
 def device(use_triton, monkeypatch):
     """Where `video_sparse_attn` takes the path under test."""
     if use_triton and not ON_GPU:
-        monkeypatch.setattr(function, "_attention", partial(sparse_attention, use_triton=True))
+        monkeypatch.setattr(function, "_attention", interpreted_attention)
     return DEVICE if use_triton else CPU
 
 

@@ -277,7 +277,7 @@ def test_mask_free_pipelines():
 def test_only_a_mask_free_pipeline_on_blackwell_defaults_to_trtllm(attention_calls):
     def backend_of(target, **options):
         model = getattr(parallelize(target, **options), "transformer", target)
-        with mock.patch("sp_attn.attention.begin", side_effect=StopIteration), pytest.raises(StopIteration):
+        with mock.patch("sp_attn.attention.attend", side_effect=StopIteration), pytest.raises(StopIteration):
             model(**inputs("wan"))
         return attention_calls[-1][0].backend
 

@@ -7,14 +7,14 @@ from itertools import product
 import pytest
 
 from sp_attn.layout import _place
-from sp_attn.plan.blocks import find_blocks, group_calls
 from sp_attn.plan.build import build_plan
+from sp_attn.plan.calls import group_calls
 from sp_attn.plan.choose import strategies
 from sp_attn.plan.geometry import placement
+from sp_attn.plan.geometry.band_mask import fitted_mask
 from sp_attn.plan.geometry.blocks import CAUSAL, FULL, BlockRules
-from sp_attn.plan.geometry.mask import fitted_mask
 from sp_attn.plan.geometry.ranges import count, span
-from sp_attn.plan.model import Problem, Schedule
+from sp_attn.plan.model import Problem, Tactic
 from tests.oracle import visibility
 from tests.random_cases import HEAD_COUNTS, cuts, random_layout, random_window, spelled
 
@@ -40,28 +40,32 @@ def random_problem(rng, size):
 
 
 def deliver(routes, holdings):
-    """Play one exchange. A holding is, per tensor, (positions, heads). Returns each rank's {cell: senders' cells}."""
+    """Play one exchange. A holding is, for "q" and "kv", (positions, heads).
+
+    Returns each rank's {cell: senders' cells}.
+    """
     messages = {}
     for rank, route in enumerate(routes):
         assert [piece.peer for piece in route.sends] == sorted({piece.peer for piece in route.sends})
-        for peer, rows, heads in route.sends:
-            assert route.collective or peer == rank
+        for peer, rows, *runs in route.sends:
+            assert peer // route.reach.ranks == rank // route.reach.ranks
             messages[rank, peer] = [
                 (tensor, positions[row], head_numbers[head])
                 for row in spelled(rows)
-                for tensor, (positions, head_numbers) in enumerate(holdings[rank])
-                for head in range(*heads[tensor])
+                for tensor, (positions, head_numbers) in holdings[rank].items()
+                for head in range(*runs[tensor == "kv"])
             ]
     parcels = []
     for rank, route in enumerate(routes):
-        assert route.collective == routes[0].collective
+        assert route.reach == routes[0].reach
         assert [piece.peer for piece in route.receives] == sorted({piece.peer for piece in route.receives})
         parcel = {}
-        for peer, rows, heads in route.receives:
-            cells = [(t, row, head) for row in spelled(rows) for t, run in enumerate(heads) for head in range(*run)]
+        for peer, rows, heads, kv_heads in route.receives:
+            runs = {"q": heads, "kv": kv_heads}
+            cells = [(name, row, head) for row in spelled(rows) for name, run in runs.items() for head in range(*run)]
             for cell, content in zip(cells, messages.pop((peer, rank)), strict=True):
                 parcel.setdefault(cell, []).append(content)
-        assert len(parcel) == route.rows * sum(route.heads)
+        assert len(parcel) == route.rows * (route.heads + route.kv_heads)
         parcels.append(parcel)
     assert not messages, "a send has no receive"
     return parcels
@@ -90,18 +94,18 @@ def check_head_exchange(problem, plans):
     for waves in zip(*(plan.waves for plan in plans), strict=True):
         arrived = [{} for _ in ranks]
         for routes in zip(*(wave.inputs for wave in waves), strict=True):
-            for rank, parcel in enumerate(deliver(routes, [(held[r], held_kv[r], held_kv[r]) for r in ranks])):
+            for rank, parcel in enumerate(deliver(routes, [{"q": held[r], "kv": held_kv[r]} for r in ranks])):
                 arrived[rank] |= parcel
-                if routes[rank].heads[1]:
-                    kv[rank] = of_tensors(parcel, (1, 2))
-        returned = deliver([wave.output for wave in waves], [(held[rank],) for rank in ranks])
+                if routes[rank].kv_heads:
+                    kv[rank] = of_tensors(parcel, ("kv",))
+        returned = deliver([wave.output for wave in waves], [{"q": held[rank]} for rank in ranks])
         for rank, wave in enumerate(waves):
-            wanted = expected_parcel((0,), wave.queries, wave.heads)
-            assert of_tensors(arrived[rank], (0,)) == wanted
+            wanted = expected_parcel(("q",), wave.queries, wave.heads)
+            assert of_tensors(arrived[rank], ("q",)) == wanted
             assert {cell: sorted(set(contents)) for cell, contents in returned[rank].items()} == wanted
             if span(wave.heads):
-                assert kv[rank] == expected_parcel((1, 2), wave.stages[0].keys, wave.kv_heads)
-            for _, rows, (run,) in wave.output.sends:
+                assert kv[rank] == expected_parcel(("kv",), wave.stages[0].keys, wave.kv_heads)
+            for _, rows, run, _ in wave.output.sends:
                 outputs.update(product([rank], spelled(rows), range(*run)))
     everything = [(r, row, head) for r in ranks for row in range(queries.local_lengths[r]) for head in range(heads)]
     assert outputs == Counter(everything)
@@ -109,10 +113,10 @@ def check_head_exchange(problem, plans):
 
 def check_stages(plans, visible):
     for waves in zip(*(plan.waves for plan in plans), strict=True):
-        own = [((spelled(wave.stages[0].keys), range(*wave.kv_heads)),) * 2 for wave in waves]
+        own = [{"kv": (spelled(wave.stages[0].keys), range(*wave.kv_heads))} for wave in waves]
         for stages in list(zip(*(wave.stages for wave in waves), strict=True))[1:]:
             for wave, stage, parcel in zip(waves, stages, deliver([s.route for s in stages], own), strict=True):
-                assert parcel == expected_parcel((0, 1), stage.keys, wave.kv_heads)
+                assert parcel == expected_parcel(("kv",), stage.keys, wave.kv_heads)
                 assert visible[spelled(wave.queries)][:, spelled(stage.keys)].any(0).all(), "an unseen key was sent"
         for wave in waves:
             for blocks in (stage.blocks for stage in wave.stages if stage.blocks):
@@ -163,10 +167,10 @@ def test_every_visible_pair_is_computed_once_and_every_send_is_received(seed):
     rng = random.Random(seed)
     size = rng.choice([1, 2, 3, 4, 6, 8])
     problem, visible = random_problem(rng, size)
-    schedule = Schedule(
+    tactic = Tactic(
         *rng.choice(strategies(size)), rng.choice([1, 2, problem.heads]), rng.random() < 0.7, rng.random() < 0.3
     )
-    plans = [build_plan(problem, schedule, rank) for rank in range(size)]
+    plans = [build_plan(problem, tactic, rank) for rank in range(size)]
     if plans[0].waves[0].inputs:
         check_head_exchange(problem, plans)
     check_stages(plans, visible)
@@ -182,13 +186,13 @@ def test_a_thousand_ranks_pair_up_and_share_the_work_evenly(strategy, degree):
     size, length, heads = 1024, 2**24, 32
     layout = placement.zigzag(length, size)
     problem = Problem(layout, layout, fitted_mask(length, length, (-1, 0), None), heads, 8)
-    plans = {rank: build_plan(problem, Schedule(strategy, degree, heads), rank) for rank in (0, 8, 513, 1023)}
+    plans = {rank: build_plan(problem, Tactic(strategy, degree, heads), rank) for rank in (0, 8, 513, 1023)}
 
     def routes(plan):
         return [route for wave in plan.waves for route in (*wave.inputs, wave.output, *(s.route for s in wave.stages))]
 
     def sizes(pieces, peer):
-        return [(count(rows), list(map(span, runs))) for other, rows, runs in pieces if other == peer]
+        return [(count(rows), list(map(span, runs))) for other, rows, *runs in pieces if other == peer]
 
     for (a, plan_a), (b, plan_b) in product(plans.items(), repeat=2):
         for mine, theirs in zip(routes(plan_a), routes(plan_b), strict=True):
@@ -207,14 +211,14 @@ def test_zigzag_ring_makes_one_call_per_stage():
     layout = placement.zigzag(64, 4)
     problem = Problem(layout, layout, fitted_mask(64, 64, (-1, 0), None), 2, 2)
     for rank in range(4):
-        (wave,) = build_plan(problem, Schedule("ring", 1, 2), rank).waves
+        (wave,) = build_plan(problem, Tactic("ring", 1, 2), rank).waves
         assert [[block.band for block in stage.blocks] for stage in wave.stages] == [[CAUSAL], [FULL], [FULL], [FULL]]
 
 
 def test_a_window_is_one_block_and_documents_are_one_varlen_call():
     whole = ((0, 100),)
-    assert [block.band for block in find_blocks(fitted_mask(100, 100, (7, 0), None), whole, whole)] == [(7, 0)]
-    blocks = find_blocks(fitted_mask(100, 100, (-1, 0), (0, 10, 45, 100)), whole, whole)
+    assert [block.band for block in fitted_mask(100, 100, (7, 0), None).blocks(whole, whole)] == [(7, 0)]
+    blocks = fitted_mask(100, 100, (-1, 0), (0, 10, 45, 100)).blocks(whole, whole)
     assert [len(call.blocks) for call in group_calls(blocks, BlockRules("varlen"))] == [3]
 
 
@@ -222,6 +226,6 @@ def test_a_ring_rank_receives_only_the_keys_in_its_window():
     layout = placement.contiguous(131_072, 8)
     problem = Problem(layout, layout, fitted_mask(131_072, 131_072, (4096, 0), None), 32, 8)
     for rank in range(8):
-        (wave,) = build_plan(problem, Schedule("ring", 1, 32), rank).waves
+        (wave,) = build_plan(problem, Tactic("ring", 1, 32), rank).waves
         start = rank * 16_384
         assert [stage.keys for stage in wave.stages[1:]] == [((start - 4096, start),) if rank else ()]

@@ -1,7 +1,7 @@
 """`video_sparse_attn`: Video Sparse Attention on one device, for tensors that are already tiled."""
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,9 +13,9 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.features.video_sparse.config import TILES
 from sp_attn.features.video_sparse.paths import sparse_attention
 from sp_attn.kernels.sparse.tiling import Tiling
-from sp_attn.kernels.tables import await_uploads, upload
-from sp_attn.runtime import capture
+from sp_attn.kernels.tables import PerStream, upload
 from sp_attn.support.checks import integer, integers
+from sp_attn.support.devices import is_capturing
 from sp_attn.support.dtypes import autocast_device, follow_autocast
 
 _CHECKED_SIZES = WeakTensorKeyDictionary()  # a tensor of sizes -> the slots per tile that it was checked against
@@ -51,14 +51,12 @@ def video_sparse_attn(
     )
     tiles = q.shape[2] // slots, k.shape[2] // slots
     attention = _attention(tiles, slots, min(integer("topk", topk, 1), tiles[1]), q.shape[3] ** -0.5, q.device)
-    await_uploads()
     return _Function.apply(attention, tilings, q, k, v, compress_attn_weight)
 
 
 @lru_cache(maxsize=64)
-def _attention(tiles: tuple[int, int], slots: int, topk: int, scale: float, device: torch.device) -> Any:
-    capture.refuse_new_program(device)
-    return sparse_attention(tiles, slots, topk, scale, device, use_triton=device.type == "cuda")
+def _attention(tiles: tuple[int, int], slots: int, topk: int, scale: float, device: torch.device) -> PerStream:
+    return PerStream(partial(sparse_attention, tiles, slots, topk, scale, device, device.type == "cuda"), device)
 
 
 def _slots(block_size: Any) -> int:
@@ -103,7 +101,7 @@ def _tiling(name: str, sizes: Tensor, owner: str, x: Tensor, slots: int) -> Tili
             f"{name} must hold one size for each of the {length // slots} tiles of {owner}; got shape "
             f"{list(sizes.shape)}. The keys' sizes come before the queries'"
         )
-    if capture.is_capturing(x) and (sizes.is_cpu or _CHECKED_SIZES.get(sizes) != slots):
+    if is_capturing(x) and (sizes.is_cpu or _CHECKED_SIZES.get(sizes) != slots):
         raise UnsupportedError(
             f"during CUDA graph capture, {name} must be a GPU tensor that an earlier call has used; warm up with it"
         )
@@ -124,9 +122,8 @@ def _swapped(*tensors: Tensor | None) -> list[Any]:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, attention: Any, tilings: tuple[Tiling, Tiling], *inputs: Tensor | None) -> Tensor:
-        capture.note_pass(attention, "forward", tilings[0].sizes)
-        out, fine, lse = attention.forward(tilings, *_swapped(*inputs))
+    def forward(ctx: Any, attention: PerStream, tilings: tuple[Tiling, Tiling], *inputs: Tensor | None) -> Tensor:
+        out, fine, lse = attention.for_pass("forward").forward(tilings, *_swapped(*inputs))
         ctx.attention, ctx.tilings = attention, tilings
         ctx.save_for_backward(*inputs, fine, lse)
         return out.transpose(1, 2).detach()  # autograd forbids writing to a view that is made in here
@@ -135,5 +132,5 @@ class _Function(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, fine, lse = ctx.saved_tensors
-        capture.note_pass(ctx.attention, "backward", dout)
-        return None, None, *_swapped(*ctx.attention.backward(ctx.tilings, *_swapped(dout, *inputs), fine, lse))
+        attention = ctx.attention.for_pass("backward")
+        return None, None, *_swapped(*attention.backward(ctx.tilings, *_swapped(dout, *inputs), fine, lse))

@@ -6,7 +6,7 @@ import torch
 
 from sp_attn.errors import UnsupportedError
 from sp_attn.features.video_sparse.plain import PlainSparseAttention
-from sp_attn.kernels import has_triton
+from sp_attn.kernels.fastest import has_triton
 
 if TYPE_CHECKING:
     from sp_attn.kernels.sparse.launch import TritonSparseAttention

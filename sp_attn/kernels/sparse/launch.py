@@ -18,10 +18,7 @@ from sp_attn.plan.geometry.blocks import Block
 
 
 class TritonSparseAttention:
-    """For so many (query, key) `tiles` of `slots` each. Tensors are [batch, tokens, heads, dim].
-
-    Every table is made here, so that calls on different streams can share them.
-    """
+    """For so many (query, key) `tiles` of `slots` each. Tensors are [batch, tokens, heads, dim]."""
 
     def __init__(self, tiles: tuple[int, int], slots: int, topk: int, scale: float, device: torch.device) -> None:
         self._topk, self._scale = topk, float(scale)

@@ -50,7 +50,7 @@ def split_evenly(length: int, parts: int) -> list[Range]:
     return [(i * size + min(i, longer), (i + 1) * size + min(i + 1, longer)) for i in range(parts)]
 
 
-class Buffer:
+class RowIndex:
     """The rows of a tensor that holds the given positions in increasing order."""
 
     def __init__(self, positions: Ranges) -> None:
@@ -65,6 +65,10 @@ class Buffer:
             return 0
         row, limit = self._offsets[index - 1] + position - self._starts[index - 1], self._offsets[index]
         return row if row < limit else limit
+
+    def rows_within(self, run: Range) -> Range:
+        """The rows of those positions in `run` that it holds."""
+        return self.rows_before(run[0]), self.rows_before(run[1])
 
     def rows_of(self, positions: Ranges) -> Ranges:
         """Where these positions, all of which it holds, lie."""

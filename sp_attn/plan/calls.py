@@ -1,0 +1,49 @@
+"""From a stage's blocks to the calls that a kernel can take."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sp_attn.plan.geometry.blocks import CAUSAL, Block, BlockRules
+from sp_attn.plan.geometry.ranges import Range
+
+
+class Call(NamedTuple):
+    """One kernel call on a slice of the queries and a slice of the keys. Its blocks index those slices."""
+
+    rows: Range
+    keys: Range
+    blocks: tuple[Block, ...]
+
+
+def group_calls(blocks: tuple[Block, ...], rules: BlockRules) -> list[Call]:
+    """As few calls as the kernel's rules allow."""
+    groups: list[list[Block]] = []
+    for block in _square_causal(blocks) if rules.square_causal else blocks:
+        for group in groups if rules.batching != "single" else ():
+            last = group[-1]
+            if rules.batching == "any" or (
+                last.band == block.band and last.k_stop <= block.k_start and last.q_stop <= block.q_start
+            ):
+                group.append(block)
+                break
+        else:
+            groups.append([block])
+    return [_call(group) for group in groups]
+
+
+def _square_causal(blocks: tuple[Block, ...]) -> Iterator[Block]:
+    for block in blocks:
+        if block.band == CAUSAL and block.keys > block.rows:
+            corner = block.k_stop - block.rows
+            yield Block(block.q_start, block.q_stop, block.k_start, corner)
+            yield block._replace(k_start=corner)
+        else:
+            yield block
+
+
+def _call(blocks: list[Block]) -> Call:
+    row, key = blocks[0].q_start, blocks[0].k_start
+    shifted = blocks
+    if row or key:
+        shifted = [Block(q0 - row, q1 - row, k0 - key, k1 - key, *band) for q0, q1, k0, k1, *band in blocks]
+    return Call((row, blocks[-1].q_stop), (key, blocks[-1].k_stop), tuple(shifted))

@@ -1,0 +1,5 @@
+"""The action of each kind of step. Importing this registers them all with `bind`."""
+
+from sp_attn.runtime.actions import attention, memory, merges, streams, transfers
+
+__all__ = ["attention", "memory", "merges", "streams", "transfers"]

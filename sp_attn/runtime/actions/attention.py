@@ -1,0 +1,109 @@
+"""Steps that call an attention kernel."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from sp_attn.backends.base import Kernel
+from sp_attn.backends.select import Choice
+from sp_attn.comm.tokens import take
+from sp_attn.features.video_sparse.raster import RasterKernel
+from sp_attn.plan.model import SMS_FOR_NCCL
+from sp_attn.plan.schedule.steps import Attend, AttendBackward, AttendSparse, AttendSparseBackward, SelectMask
+from sp_attn.runtime.actions.memory import cut
+from sp_attn.runtime.bind import bind
+from sp_attn.runtime.context import Action, Context, Run
+
+
+@bind.register
+def _attend(step: Attend, context: Context) -> Action:
+    kernel = _kernel(step, context.setup.selection.forward, context)
+    q = cut(step.q, (1, step.call.rows))
+    k = cut(step.k, (1, step.call.keys))
+    v = cut(step.v, (1, step.call.keys))
+    key_mask = _key_mask(step)
+
+    def attend(run: Run) -> None:
+        run[step.out], run[step.lse] = kernel.forward(q(run), k(run), v(run), key_mask and key_mask(run))
+
+    return attend
+
+
+@bind.register
+def _attend_backward(step: AttendBackward, context: Context) -> Action:
+    assert context.setup.selection.backward is not None
+    kernel = _kernel(step, context.setup.selection.backward, context)
+    dout, q, out = (cut(x, (1, step.call.rows)) for x in (step.dout, step.q, step.out))
+    k, v = (cut(x, (1, step.call.keys)) for x in (step.k, step.v))
+    lse = cut(step.lse, (2, step.call.rows))
+    key_mask = _key_mask(step)
+
+    def attend_backward(run: Run) -> None:
+        run[step.dq], run[step.dk], run[step.dv] = kernel.backward(
+            dout(run), q(run), k(run), v(run), out(run), lse(run), key_mask and key_mask(run)
+        )
+
+    return attend_backward
+
+
+def _key_mask(step: Attend | AttendBackward) -> Callable[[Run], Tensor] | None:
+    return None if step.key_mask is None else cut(step.key_mask, (2, step.call.keys))
+
+
+def _kernel(step: Attend | AttendBackward, choice: Choice, context: Context) -> Kernel:
+    """Equal calls share a kernel, but only on one stream: a kernel may build its tables when it first runs."""
+    params = context.setup.params._replace(
+        heads=step.q.shape[2], kv_heads=step.k.shape[2], sm_margin=SMS_FOR_NCCL if step.beside_transfer else 0
+    )
+    key = choice.backend, step.call.blocks, params, step.stream
+    if key not in context.shared:
+        context.shared[key] = choice.backend.kernel(step.call.blocks, params)
+    return context.shared[key]
+
+
+@bind.register
+def _select_mask(step: SelectMask, context: Context) -> Action:
+    of_heads = cut(step.source, (1, step.heads))
+
+    def select_mask(run: Run) -> None:
+        run[step.target] = take(of_heads(run), step.keys, 2)
+
+    return select_mask
+
+
+@bind.register
+def _attend_sparse(step: AttendSparse, context: Context) -> Action:
+    kernel = _sparse_kernel(step.stream, context)
+    q, k, v = (step.operands[name] for name in ("q", "k", "v"))
+    gate = step.operands.get("gate")
+
+    def attend_sparse(run: Run) -> None:
+        run[step.out], run[step.fine], run[step.lse] = kernel.forward(run[q], run[k], run[v], gate and run[gate])
+
+    return attend_sparse
+
+
+@bind.register
+def _attend_sparse_backward(step: AttendSparseBackward, context: Context) -> Action:
+    kernel = _sparse_kernel(step.stream, context)
+    q, k, v = (step.operands[name] for name in ("q", "k", "v"))
+    gate = step.operands.get("gate")
+    gradients = step.gradients
+
+    def attend_sparse_backward(run: Run) -> None:
+        run[gradients["q"]], run[gradients["k"]], run[gradients["v"]], dgate = kernel.backward(
+            run[step.dout], run[q], run[k], run[v], gate and run[gate], run[step.fine], run[step.lse]
+        )
+        if dgate is not None:
+            run[gradients["gate"]] = dgate
+
+    return attend_sparse_backward
+
+
+def _sparse_kernel(stream: int, context: Context) -> RasterKernel:
+    setup, key = context.setup, (RasterKernel, stream)
+    assert setup.sparse is not None
+    if key not in context.shared:
+        use_triton = setup.selection.forward.backend.name == "triton"
+        context.shared[key] = RasterKernel(setup.sparse, setup.params.scale, setup.params.device, use_triton)
+    return context.shared[key]

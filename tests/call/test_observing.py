@@ -1,0 +1,36 @@
+"""What `explain`, a profiler and the log show of a call."""
+
+import logging
+import re
+
+import torch
+
+from sp_attn import SPAttention
+
+
+def inputs(tokens):
+    return [x.requires_grad_() for x in torch.randn(3, 1, tokens, 2, 8)]
+
+
+def test_a_profiler_sees_the_steps_that_explain_lists():
+    attention, tensors = SPAttention(causal=True), inputs(12)
+    documents = [0, 5, 12]
+    listing = str(attention.explain(*tensors, cu_seqlens=documents)).partition("steps of the forward\n")[2]
+    listed = re.findall(r"^  (.+)$", listing, re.MULTILINE)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        attention(*tensors, cu_seqlens=documents).sum().backward()
+    events = sorted(profiler.events(), key=lambda event: event.time_range.start)
+    ranges = [event.name.removeprefix("sp_attn: ") for event in events if event.name.startswith("sp_attn: ")]
+    assert ranges == listed
+    assert [name.partition("(")[0] for name in ranges if "Attend" in name] == ["Attend"] * 2 + ["AttendBackward"] * 2
+    assert {"sp_attn::forward", "sp_attn::backward"} <= {event.name for event in events}
+
+
+def test_a_plan_is_logged_once_at_debug_level(caplog):
+    attention, tensors = SPAttention(strategy="ring"), inputs(1237)
+    with caplog.at_level(logging.DEBUG, "sp_attn"):
+        for _ in range(3):
+            attention(*tensors)
+    (record,) = caplog.records
+    assert (record.name, record.levelno) == ("sp_attn", logging.DEBUG)
+    assert re.search(r"1237 x 1237 tokens.*'ring'", record.getMessage())
