@@ -6,6 +6,9 @@ from typing import NamedTuple
 from sp_attn.plan.geometry.blocks import CAUSAL, Block, BlockRules
 from sp_attn.plan.geometry.ranges import Range
 
+FEW_BLOCKS = 4
+_OPEN_GROUPS = 16  # that a block may join. Trying all would be quadratic where none fits
+
 
 class Call(NamedTuple):
     """One kernel call on a slice of the queries and a slice of the keys. Its blocks index those slices."""
@@ -16,14 +19,23 @@ class Call(NamedTuple):
 
 
 def group_calls(blocks: tuple[Block, ...], rules: BlockRules) -> list[Call]:
-    """As few calls as the kernel's rules allow."""
+    """As few calls as the kernel's rules allow.
+
+    A kernel of single blocks gets a call for each if they are few. Many are grouped as if for a varlen kernel of any
+    bands, and run one after another inside the call, so that they need no steps and merges of their own.
+    """
+    fitted = list(_square_causal(blocks) if rules.square_causal else blocks)
+    if rules.batching == "any":
+        return [_call(fitted)] if fitted else []
+    if rules.batching == "single" and len(fitted) <= FEW_BLOCKS:
+        return [_call([block]) for block in fitted]
+    any_bands = rules.batching == "single"
     groups: list[list[Block]] = []
-    for block in _square_causal(blocks) if rules.square_causal else blocks:
-        for group in groups if rules.batching != "single" else ():
-            last = group[-1]
-            if rules.batching == "any" or (
-                last.band == block.band and last.k_stop <= block.k_start and last.q_stop <= block.q_start
-            ):
+    for block in fitted:
+        q_start, _, k_start, _, left, right = block
+        for group in groups[-_OPEN_GROUPS:]:
+            _, q_stop, _, k_stop, its_left, its_right = group[-1]
+            if k_stop <= k_start and q_stop <= q_start and (any_bands or (its_left == left and its_right == right)):
                 group.append(block)
                 break
         else:

@@ -185,3 +185,11 @@ def test_modules_of_different_shapes_interleave(device):
     sum(losses).backward()
     for v, query_heads_per_key in zip(values, (2, 1), strict=True):
         assert_values(v.grad, query_heads_per_key)
+
+
+@every_strategy
+def test_many_short_documents_on_a_kernel_of_single_blocks(device, strategy):
+    documents = [0, 1, 2, 2, *range(5, 32 * SIZE, 3), 32 * SIZE]
+    holes = (torch.arange(32 * SIZE) % 5 > 0).unsqueeze(0)
+    options = {"causal": True, "backend": "reference", **strategy}
+    check(Case(Layout.zigzag(32 * SIZE), options, documents=documents, key_mask=holes), device)

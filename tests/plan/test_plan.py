@@ -151,7 +151,6 @@ def computed_pairs(problem, plans, rules):
 def check_call(call, rules, has_window):
     first, last = call.blocks[0], call.blocks[-1]
     assert (first.q_start, first.k_start, last.q_stop, last.k_stop) == (0, 0, span(call.rows), span(call.keys))
-    assert rules.batching != "single" or len(call.blocks) == 1
     for block in call.blocks:
         assert block.band in (FULL, CAUSAL) or has_window
         assert block.band == FULL or block.rows <= block.keys
@@ -159,7 +158,8 @@ def check_call(call, rules, has_window):
     for upper, lower in zip(call.blocks, call.blocks[1:], strict=False):
         assert upper.q_stop <= lower.q_start
         assert all(a <= b for a, b in zip(upper.visible(upper.q_stop - 1), lower.visible(lower.q_start), strict=True))
-        assert rules.batching == "any" or (upper.band == lower.band and upper.k_stop <= lower.k_start)
+        assert rules.batching == "any" or upper.k_stop <= lower.k_start
+        assert rules.batching != "varlen" or upper.band == lower.band
 
 
 @pytest.mark.parametrize("seed", range(600))

@@ -48,7 +48,7 @@ class BlockRules(NamedTuple):
     In every call the blocks' rows increase and do not overlap, and there may be gaps between blocks.
 
     `batching`:
-      "single"  one block, which covers the call's tensors whole
+      "single"  one block, which covers the call's tensors whole. `BlockByBlock` runs many on such a kernel
       "varlen"  blocks of one band, whose keys also increase and do not overlap
       "any"     blocks of any bands, whose first and last visible keys never decrease from row to row
     `square_causal`: a causal block must have as many keys as rows (for kernels that align top-left).

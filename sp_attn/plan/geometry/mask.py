@@ -1,12 +1,13 @@
 """What a mask answers. The planner asks nothing else, so a new kind of mask needs only these."""
 
+from collections.abc import Hashable
 from typing import Protocol
 
 from sp_attn.plan.geometry.blocks import Block
 from sp_attn.plan.geometry.ranges import Ranges
 
 
-class Mask(Protocol):
+class Mask(Hashable, Protocol):
     """Which keys each query sees, by global position. A mask is immutable and hashable."""
 
     @property

@@ -1,10 +1,12 @@
 """Steps that call an attention kernel."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
 from sp_attn.backends.base import Kernel
+from sp_attn.backends.block_by_block import BlockByBlock
 from sp_attn.backends.select import Choice
 from sp_attn.comm.tokens import take
 from sp_attn.features.video_sparse.raster import RasterKernel
@@ -57,7 +59,10 @@ def _kernel(step: Attend | AttendBackward, choice: Choice, context: Context) -> 
     )
     key = choice.backend, step.call.blocks, params, step.stream
     if key not in context.shared:
-        context.shared[key] = choice.backend.kernel(step.call.blocks, params)
+        make = choice.backend.kernel
+        if choice.capabilities.rules.batching == "single" and len(step.call.blocks) > 1:
+            make = partial(BlockByBlock, make)
+        context.shared[key] = make(step.call.blocks, params)
     return context.shared[key]
 
 
@@ -78,7 +83,8 @@ def _attend_sparse(step: AttendSparse, context: Context) -> Action:
     gate = step.operands.get("gate")
 
     def attend_sparse(run: Run) -> None:
-        run[step.out], run[step.fine], run[step.lse] = kernel.forward(run[q], run[k], run[v], gate and run[gate])
+        results = kernel.forward(run[q], run[k], run[v], run[gate] if gate else None)
+        run[step.out], run[step.fine], run[step.lse] = results
 
     return attend_sparse
 
@@ -92,7 +98,7 @@ def _attend_sparse_backward(step: AttendSparseBackward, context: Context) -> Act
 
     def attend_sparse_backward(run: Run) -> None:
         run[gradients["q"]], run[gradients["k"]], run[gradients["v"]], dgate = kernel.backward(
-            run[step.dout], run[q], run[k], run[v], gate and run[gate], run[step.fine], run[step.lse]
+            run[step.dout], run[q], run[k], run[v], run[gate] if gate else None, run[step.fine], run[step.lse]
         )
         if dgate is not None:
             run[gradients["gate"]] = dgate
