@@ -77,7 +77,7 @@ def _other_strategies(request: Request, chosen: Estimate) -> list[str]:
     if refusal := ring_refusal(request, size):
         return ["other strategies", f"  refused: {refusal}"]
     is_named = request.form.options.strategy != "auto"
-    why_not = "`strategy` names another" if is_named else "`auto` chooses by rounded totals of the documents"
+    why_not = "`strategy` names another" if is_named else "`auto` searches more roughly"
     lines = ["other strategies"]
     for other in rank_strategies(problem, setting_of(request), others):
         seconds = other.estimate.seconds

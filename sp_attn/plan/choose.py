@@ -10,7 +10,7 @@ from sp_attn.plan.estimate import Estimate, least_seconds
 from sp_attn.plan.model import Details, Problem, Tactic
 from sp_attn.plan.outline import Load, Outline, load_of
 
-_WAVE_COUNTS = (1, 2, 3, 4, 6, 8)
+_WAVE_COUNTS = (1, 2, 3, 4, 8)
 _CLOSE_ENOUGH = 1.015  # among tactics this near the fastest, the finest wins: it needs the least memory
 _GATHER_LIMIT = 2 * 2**30  # bytes of K/V that `auto` lets gather hold; ring needs only two blocks
 
@@ -41,20 +41,30 @@ def strategies(size: int) -> list[Strategy]:
 
 
 def choose(problem: Problem, setting: Setting, choices: Sequence[Strategy]) -> Tactic:
-    """Packed documents change at every step, so their loads are rounded, and most searches are then remembered."""
-    degrees = {degree for _, degree in choices}
-    loads = {degree: load_of(problem, degree, rounded=problem.mask.is_fragmented) for degree in degrees}
-    best: tuple[float, Tactic] | None = None
+    """A search takes milliseconds. So it goes by rounded loads, and is remembered for all problems much like this."""
+    if problem.mask.is_fragmented and len(choices) > 1:
+        # These are planned anew at every step. Gather then does all that a ring would, unless it needs too much memory.
+        node = setting.machine.links.ranks_per_node
+        few = [choice for choice in choices if choice[0] in ("ulysses", "gather") or choice == ("hybrid", node)]
+        found = _search(problem, setting, few, has_rivals=True)
+        if math.inf not in found.values():
+            return min(found, key=found.__getitem__)
+    found = _search(problem, setting, choices, has_rivals=len(choices) > 1)
+    return min(found, key=found.__getitem__)
+
+
+def _search(problem: Problem, setting: Setting, choices: Sequence[Strategy], has_rivals: bool) -> dict[Tactic, float]:
+    """The best tactic of each strategy that may win, with its seconds; infinite if there is an objection to it."""
+    loads = {degree: load_of(problem, degree, rounded=True) for degree in {degree for _, degree in choices}}
+    found: dict[Tactic, float] = {}
     for strategy, degree in choices:
-        load = loads[degree]
+        load = loads[degree].for_gather() if strategy == "gather" else loads[degree]
         coarsest = _tactics(load, strategy, setting.split_queries)[0]
-        if best and least_seconds(load, coarsest, setting.details, setting.machine.hardware) >= best[0]:
-            continue
-        seconds, tactic = _remembered_best(strategy, load, setting, len(choices) > 1)
-        if best is None or seconds < best[0]:
-            best = seconds, tactic
-    assert best is not None
-    return best[1]
+        to_beat = min(found.values(), default=math.inf)
+        if least_seconds(load, coarsest, setting.details, setting.machine.hardware) < to_beat:
+            seconds, tactic = _remembered_best(strategy, load, setting, has_rivals)
+            found[tactic] = seconds
+    return found
 
 
 def rank_strategies(problem: Problem, setting: Setting, choices: Sequence[Strategy]) -> list[Candidate]:
@@ -90,7 +100,7 @@ def _best(strategy: str, load: Load, setting: Setting, has_rivals: bool) -> Cand
             estimates.append(Estimate(outline, tactic, details, machine))
             good_enough = min(good_enough, estimates[-1].seconds * _CLOSE_ENOUGH)
     close = [estimate for estimate in estimates if estimate.seconds <= good_enough]
-    best = min(close, key=lambda estimate: (estimate.tactic.heads_per_wave, estimate.seconds))
+    best = min(close, key=lambda estimate: (estimate.tactic.heads_per_wave, estimate.tactic.lead, estimate.seconds))
     if strategy == "gather" and has_rivals and best.kv_bytes > _GATHER_LIMIT:
         return Candidate(best, f"would hold {best.kv_bytes / 2**30:.1f} GiB of K/V at once")
     return Candidate(best)
@@ -106,10 +116,15 @@ def _tactics(load: Load, strategy: str, split_queries: bool) -> list[Tactic]:
         counts = (1, 2, 4) if strategy == "gather" else (1, 2)  # a ring's waves only save memory
         return [Tactic(strategy, 1, grain * group) for grain in _grains(load.kv_heads, counts)]
     heads = -(-load.heads // degree)
-    shapes = [(grain, False) for grain in _grains(heads, _WAVE_COUNTS)]
-    shapes += [(grain, True) for grain in _grains(heads - 2, (1, 2)) if grain > 1]
-    splits = (False, True) if split_queries and load.heads % degree else (False,)
-    return [Tactic(strategy, degree, grain, split, taper) for split in splits for grain, taper in shapes]
+    tactics = []
+    for split in (False, True) if split_queries and load.heads % degree else (False,):
+        tactics += [Tactic(strategy, degree, grain, split) for grain in _grains(heads, _WAVE_COUNTS)]
+        if load.shifts <= 1:  # in a longer ring, the first and last head exchanges count for little
+            inner_grains = [grain for grain in _grains(heads - 2, (1, 2)) if grain > 1]
+            tactics += [Tactic(strategy, degree, grain, split, taper=True) for grain in inner_grains]
+        if split_queries and load.is_full and not load.shifts:
+            tactics.append(Tactic(strategy, degree, 1, split, lead=True))
+    return tactics
 
 
 def _grains(heads: int, wave_counts: tuple[int, ...]) -> list[int]:

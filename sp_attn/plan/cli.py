@@ -126,7 +126,7 @@ def _row(candidate: Candidate, winner: Candidate, args: argparse.Namespace, one_
 def _why_slower(loser: Candidate, winner: Candidate) -> str:
     lost = loser.estimate.seconds - winner.estimate.seconds
     if lost < 0:
-        return "faster for these very documents; `auto` chooses by rounded totals"
+        return "faster by these figures; `auto` searches more roughly"
     if lost == 0:
         return "no faster"
     in_attention = loser.estimate.attention_seconds - winner.estimate.attention_seconds

@@ -37,6 +37,10 @@ class Load(NamedTuple):
     is_full: bool
     is_fragmented: bool
 
+    def for_gather(self) -> "Load":
+        """Gather has one stage however many teams it needs, so all such loads are priced, and remembered, as one."""
+        return self._replace(shifts=self.ranks - 1 if self.shifts > 1 else self.shifts)
+
     def stages_of(self, tactic: Tactic) -> int:
         """Beside the team's own."""
         return min(self.shifts, 1) if tactic.strategy == "gather" else self.shifts
@@ -53,16 +57,18 @@ def load_of(problem: Problem, degree: int, rounded: bool = False) -> Load:
     def most(amounts: Iterable[int], digits: int) -> int:
         return _rounded_maximum(list(amounts), digits) if rounded else max(amounts)
 
+    # Mixes of documents differ widely in their work, and no two are the same.
+    token_digits, work_digits = (2, 1) if mask.is_fragmented else (5, 5)
     return Load(
         ranks=problem.queries.size,
         degree=degree,
         heads=problem.heads,
         kv_heads=problem.kv_heads,
-        rows=most(map(count, teams.queries), digits=3),
-        keys=most(map(count, teams.owned_keys), digits=3),
-        pairs=most(map(mask.work, teams.queries), digits=2),
+        rows=most(map(count, teams.queries), token_digits),
+        keys=most(map(count, teams.owned_keys), token_digits),
+        pairs=most(map(mask.work, teams.queries), work_digits),
         shifts=len(teams.shifts),
-        remote_keys=most([remote_keys], digits=2),
+        remote_keys=most([remote_keys], work_digits),
         same_tokens=teams.holds_its_queries_keys,
         in_order=all(len(ranges) <= 1 for ranges in problem.keys.owned),
         is_full=mask.is_full,

@@ -69,11 +69,11 @@ class Case:
 
 
 @contextmanager
-def forced_grain(heads_per_wave, split_queries, taper=False):
+def forced_grain(heads_per_wave, split_queries, taper=False, lead=False):
     """The cost model pipelines only large calls; tests need it on small ones."""
 
     def tactics(load, strategy, _):
-        return [Tactic(strategy, load.degree, heads_per_wave, split_queries, taper)]
+        return [Tactic(strategy, load.degree, heads_per_wave, split_queries, taper, lead)]
 
     forget_calls()
     remembers_nothing = choose._remembered_best.__wrapped__

@@ -39,6 +39,12 @@ def random_problem(rng, size):
     return Problem(queries, keys, mask, *rng.choice(HEAD_COUNTS)), visible
 
 
+def random_tactic(rng, problem):
+    strategy, degree = rng.choice(strategies(problem.queries.size))
+    flags = {"split_queries": rng.random() < 0.7, "taper": rng.random() < 0.3, "lead": rng.random() < 0.2}
+    return Tactic(strategy, degree, rng.choice([1, 2, problem.heads]), **flags)
+
+
 def deliver(routes, holdings):
     """Play one exchange. A holding is, for "q" and "kv", (positions, heads).
 
@@ -167,9 +173,7 @@ def test_every_visible_pair_is_computed_once_and_every_send_is_received(seed):
     rng = random.Random(seed)
     size = rng.choice([1, 2, 3, 4, 6, 8])
     problem, visible = random_problem(rng, size)
-    tactic = Tactic(
-        *rng.choice(strategies(size)), rng.choice([1, 2, problem.heads]), rng.random() < 0.7, rng.random() < 0.3
-    )
+    tactic = random_tactic(rng, problem)
     plans = [build_plan(problem, tactic, rank) for rank in range(size)]
     if plans[0].waves[0].inputs:
         check_head_exchange(problem, plans)

@@ -16,7 +16,7 @@ from sp_attn.plan.schedule import dense
 from sp_attn.plan.schedule.lifetimes import peak_bytes
 from sp_attn.plan.schedule.passes import draft_decode, draft_passes
 from sp_attn.plan.schedule.steps import MAIN, SIDE, Await, Free, HandOver, Send, Signal, Wait
-from tests.plan.test_plan import RULES, random_problem
+from tests.plan.test_plan import RULES, random_problem, random_tactic
 
 LINK = 2  # a transfer runs here, between its Send and its Wait
 
@@ -125,11 +125,9 @@ def test_no_buffer_is_read_early_or_freed_early_on_any_stream(seed):
     size = rng.choice([1, 2, 3, 4, 6, 8])
     problem, _ = random_problem(rng, size)
     details = random_details(rng, problem)
-    tactic = Tactic(
-        *rng.choice(strategies(size)), rng.choice([1, 2, problem.heads]), rng.random() < 0.7, rng.random() < 0.3
-    )
+    tactic = random_tactic(rng, problem)
     if tactic.strategy == "ulysses" and problem.queries == problem.keys and rng.random() < 0.3:
-        tactic = tactic._replace(split_queries=False)
+        tactic = tactic._replace(split_queries=False, lead=False)
         details = details._replace(sparse_share=0.5, has_gate=rng.random() < 0.5, mask_heads=None, has_sinks=False)
     all_passes = [draft_passes(build_plan(problem, tactic, rank), details).completed() for rank in range(size)]
     for passes in all_passes:

@@ -48,7 +48,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(_plain, value), key=repr)
     if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
+        return tuple(value if set(map(type, value)) <= {int} else map(_plain, value))  # boundaries may be many
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return type(value).__name__, _plain(
             {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
