@@ -9,4 +9,7 @@ if [ $# -eq 0 ]; then
   exit 2
 fi
 
+# Without this, two NCCL communicators that run at once, such as FSDP's and attention's, can deadlock.
+export NCCL_LAUNCH_ORDER_IMPLICIT=${NCCL_LAUNCH_ORDER_IMPLICIT:-1}
+
 exec "${PYTHON:-python3}" -m torch.distributed.run --standalone --nproc-per-node "${RANKS:-gpu}" "$@"

@@ -18,5 +18,8 @@ if ! [[ ${NODE_RANK:-} =~ ^(0|[1-9][0-9]*)$ ]] || ((NODE_RANK >= NODES)); then
   usage "set NODE_RANK to this node's number, from 0 to $((NODES - 1))"
 fi
 
+# Without this, two NCCL communicators that run at once, such as FSDP's and attention's, can deadlock.
+export NCCL_LAUNCH_ORDER_IMPLICIT=${NCCL_LAUNCH_ORDER_IMPLICIT:-1}
+
 exec "${PYTHON:-python3}" -m torch.distributed.run --nnodes "$NODES" --node-rank "$NODE_RANK" \
   --master-addr "$MASTER_ADDR" --master-port "${MASTER_PORT:-29500}" --nproc-per-node "${RANKS:-gpu}" "$@"

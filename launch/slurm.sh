@@ -5,6 +5,8 @@
 #SBATCH --job-name=sp_attn
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# --exclusive gives all cores and GPUs of a node, but only the default share of its memory.
+#SBATCH --mem=0
 set -euo pipefail
 
 if [ $# -eq 0 ] || [ -z "${SLURM_JOB_NODELIST:-}" ]; then

@@ -9,7 +9,7 @@ import pytest
 
 from tests.launching import ON_CPU, ROOT, free_ports, run
 
-SETTINGS = ("SLURM_", "MASTER_", "NODE", "RANKS", "LAUNCH_DIR")
+SETTINGS = ("SLURM_", "MASTER_", "NODE", "RANKS", "LAUNCH_DIR", "NCCL_")
 CLEAN = {name: value for name, value in ON_CPU.items() if not name.startswith(SETTINGS)}
 ALLOCATION = {"SLURM_JOB_NODELIST": "gpu[07-08]", "SLURM_JOB_NUM_NODES": "2", "SLURM_JOB_ID": "123456"}
 STAND_INS = {
@@ -70,6 +70,21 @@ def test_slurm_starts_one_agent_on_each_node(sbatch):
 def test_slurm_fails_with_a_node_or_without_the_node_script(sbatch, tmp_path):
     assert sbatch("train.py", FAILING_NODE="1").returncode == 1
     assert "set LAUNCH_DIR" in sbatch("train.py", LAUNCH_DIR=str(tmp_path)).stdout
+
+
+def test_slurm_asks_for_whole_nodes_with_their_memory():
+    header = (ROOT / "launch/slurm.sh").read_text().partition("\nset ")[0]  # sbatch reads up to the first command
+    assert {"#SBATCH --exclusive", "#SBATCH --mem=0"} <= set(header.splitlines())
+
+
+@pytest.mark.parametrize("script", ["one_node.sh", "several_nodes.sh"])
+@pytest.mark.parametrize(("settings", "expected"), [({}, "1"), ({"NCCL_LAUNCH_ORDER_IMPLICIT": "0"}, "0")])
+def test_nccl_orders_its_communicators_unless_told_otherwise(tmp_path, script, settings, expected):
+    python = tmp_path / "python"
+    python.write_text("#!/usr/bin/env bash\necho $NCCL_LAUNCH_ORDER_IMPLICIT\n")
+    python.chmod(0o755)
+    cluster = {"MASTER_ADDR": "127.0.0.1", "NODES": "1", "NODE_RANK": "0", "PYTHON": str(python)}
+    assert run(f"launch/{script}", "train.py", timeout=30, env=CLEAN | cluster | settings).stdout.strip() == expected
 
 
 @pytest.mark.parametrize(
