@@ -14,6 +14,13 @@ from sp_attn.support.checks import flag, integer, integers, positive
 
 STRATEGIES = ("auto", "ulysses", "ring", "gather", "hybrid")
 
+# Kernels hold the scale, the softcap and their ratio in fp32, and multiply them by small constants.
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-36, 1e36
+# Under a larger scale, the rounding of a score of ordinary inputs can overflow a GPU kernel's exponential.
+_LARGEST_SCALE = 1e6
+# A larger softcap changes no score below 1e22, even in float64, so it means none.
+_LARGEST_SOFTCAP = 1e30
+
 
 @dataclass(frozen=True)
 class Options:
@@ -43,9 +50,8 @@ class Options:
         normalise("causal", flag("causal", self.causal))
         normalise("deterministic", flag("deterministic", self.deterministic))
         normalise("window_size", _window(self.window_size))
-        normalise("softcap", 0.0 if self.softcap == 0 else positive("softcap", self.softcap, "or 0 for none"))
-        if self.softmax_scale is not None:
-            normalise("softmax_scale", positive("softmax_scale", self.softmax_scale, "or None for head_dim ** -0.5"))
+        normalise("softmax_scale", _scale(self.softmax_scale))
+        normalise("softcap", _softcap(self.softcap, self.softmax_scale))
         if not isinstance(self.links, Links):
             raise TypeError(f"links must be a Links(intra=Link(...), inter=Link(...)) or None; got {self.links!r}")
         if not isinstance(self.skip_softmax, SkipSoftmax | None):
@@ -138,6 +144,32 @@ def _degree(strategy: str, degree: Any) -> int | None:
     if degree is not None:
         raise ValueError(f"ulysses_degree belongs to strategy='hybrid'; drop it to use strategy={strategy!r}")
     return None
+
+
+def _scale(value: Any) -> float | None:
+    if value is None:
+        return None
+    scale = positive("softmax_scale", value, "or None for head_dim ** -0.5")
+    if not _SMALLEST_FACTOR <= scale <= _LARGEST_SCALE:
+        raise ValueError(
+            f"softmax_scale must lie between {_SMALLEST_FACTOR:g} and {_LARGEST_SCALE:g}, since kernels compute "
+            f"scores in fp32; got {scale:g}. Move the rest of the factor into q."
+        )
+    return scale
+
+
+def _softcap(value: Any, scale: float | None) -> float:
+    softcap = 0.0 if value == 0 else positive("softcap", value, "or 0 for none")
+    if softcap == 0 or softcap > _LARGEST_SOFTCAP:
+        return 0.0
+    if softcap < _SMALLEST_FACTOR:
+        raise ValueError(f"softcap must be {_SMALLEST_FACTOR:g} or more, or 0 for none; got {softcap:g}")
+    if scale is not None and not _SMALLEST_FACTOR <= scale / softcap <= _LARGEST_FACTOR:
+        raise ValueError(
+            f"softmax_scale / softcap must lie between {_SMALLEST_FACTOR:g} and {_LARGEST_FACTOR:g}, since kernels "
+            f"hold it in fp32; got {scale:g} / {softcap:g}. Use softcap=0 for none."
+        )
+    return softcap
 
 
 def _window(window_size: Any) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The user's controls, and how they become the kernel's factor."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Real
 
@@ -10,9 +11,10 @@ from torch import Tensor
 def checked_number(field: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
     """`value` as a plain float, so that equal values print alike on every rank."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value) + 0.0  # -0.0 becomes 0.0
-        if math.isfinite(number) and low <= number <= high:
-            return number
+        with suppress(OverflowError):  # an integer beyond the floats
+            number = float(value) + 0.0  # -0.0 becomes 0.0
+            if math.isfinite(number) and low <= number <= high:
+                return number
     if high < math.inf:
         wanted = f"a number from {low:g} to {high:g}"
     else:
