@@ -22,6 +22,12 @@ def visibility(queries, keys, causal=False, window=(-1, -1), documents=None):
     return visible
 
 
+def shift_scores(q, k, level):
+    """Moves all scores by about `level` at the default scale, in place. Only the LSE should change."""
+    size = round((abs(level) * q.shape[3] ** 0.5) ** 0.5)  # an integer, which every dtype holds
+    q[..., -1], k[..., -1] = size, size if level > 0 else -size
+
+
 def plain_attention(q, k, v, visible, scale=None, softcap=0.0, sinks=None):
     """(out, lse) in the inputs' dtype. `visible` broadcasts to [batch, heads, queries, keys]."""
     q, k, v = _heads_first(q, k, v)
@@ -57,19 +63,22 @@ def _heads_first(q, k, v):
     return [x.repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (q, k, v)]
 
 
-def assert_as_accurate(name, got, exact, sdpa_error, dtype, terms):
+def assert_as_accurate(name, got, exact, sdpa_error, dtype, terms, score_level=0):
     """The project's bound: against float64, at most twice single-device SDPA's error, plus a small floor.
 
     It is held in the root mean square, with a floor of a quarter of the dtype's epsilon, and in the largest error,
     which is noisier, with a floor of one epsilon. Floors are relative to the exact result, or to `terms` if larger:
     dq and dk are differences of terms the size of the output and of dv, which cancel wholly in a row with one key.
+
+    Scores near `score_level`, and their LSE, are rounded to fp32, and that error is a relative one of their weights.
     """
     assert got.shape == exact.shape, f"{name}: shape {tuple(got.shape)}, expected {tuple(exact.shape)}"
     if not exact.numel():
         return
     errors = got.detach().cpu().double() - exact, sdpa_error
     assert sdpa_error.isfinite().all(), f"{name}: SDPA's result is not finite"
-    for norm, floor in ((_root_mean_square, epsilon(dtype) / 4), (_largest, epsilon(dtype))):
+    rounding = epsilon(dtype) + abs(score_level) * torch.finfo(torch.float32).eps
+    for norm, floor in ((_root_mean_square, rounding / 4), (_largest, rounding)):
         error, bound = (
             norm(errors[0]),
             2 * norm(errors[1]) + floor * max(norm(exact), norm(terms) if terms.numel() else 0),

@@ -1,5 +1,6 @@
 """Seeded random layouts, masks and head counts, shared by the planner's tests and the distributed ones."""
 
+import math
 from itertools import pairwise
 
 from sp_attn import Layout
@@ -37,6 +38,20 @@ def random_window(rng, length):
         return rng.choice([-1, 0, rng.randint(0, 4), rng.randint(0, length + 2)])
 
     return (side(), side()) if rng.random() < 0.4 else (-1, -1)
+
+
+def tile_edge(rng):
+    """A length with any remainder of a 128-token tile; often that of a smaller tile, or one beside it."""
+    remainder = rng.choice([64, rng.choice([16, 32, 64, 96, 128]) + rng.randint(-1, 1), rng.randint(1, 128)])
+    return rng.choice([0, 128]) + remainder
+
+
+def random_flaw(rng, length, lowest):
+    """("k" or "v", a number that is not finite or whose scores are not, the slice of tokens that hold it)."""
+    keys = [("k", number) for number in (-math.inf, -math.inf, lowest, lowest, math.nan, math.nan, math.inf)]
+    tensor, number = rng.choice([*keys, ("v", math.nan), ("v", math.inf), ("v", -math.inf)])
+    start = rng.choice([0, length // 2, length - 1, rng.randrange(length)])
+    return tensor, number, slice(start, start + rng.choice([1, rng.randint(1, length), length]))
 
 
 def all_strategies(size):

@@ -15,7 +15,7 @@ _NAME, _EARLIER_NAME = "flash_attn_npu_3", "flash_attn_npu_v3"
 _BACKWARD = Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD
 _BACKWARD_DIM_MULTIPLE = 64
 _IMPORT_FAILURES = (ImportError, AttributeError, OSError, RuntimeError)  # the import queries the NPU
-_INSTALL = "pip install flash-attn-npu --no-build-isolation (needs torch_npu and CANN 8.5 or later)"
+_INSTALL = "pip install flash-attn-npu --no-build-isolation (after CANN 8.5 or later, and torch-npu)"
 
 
 def _import_interface() -> ModuleType:
@@ -68,6 +68,22 @@ class AscendKernel(FlashKernel):
         return dq[..., :dim], dk[..., :dim], dv[..., :dim]
 
 
+class Ascend950Kernel(AscendKernel):
+    """On this chip `flash_attn_func` returns the LSE as [batch, rows, heads]."""
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None) -> tuple[Tensor, Tensor]:
+        out, lse = super()._forward(q, k, v, segments)
+        return out, lse.transpose(1, 2)
+
+
+def _kernel_for_chip(blocks: tuple[Block, ...], params: KernelParams) -> AscendKernel:
+    return (Ascend950Kernel if _is_950(_import_interface()) else AscendKernel)(blocks, params)
+
+
+def _is_950(interface: ModuleType) -> bool:
+    return interface.__name__.endswith("_950")
+
+
 class EarlyAscendKernel(FlashKernel):
     """Release 0.1 has only the KV-cache call, whose LSE is [batch, rows, heads]."""
 
@@ -90,7 +106,7 @@ class EarlyAscendKernel(FlashKernel):
 
 def _probe(declared: Capabilities) -> Capabilities:
     interface = _import_interface()
-    if interface.__name__.endswith("_950"):
+    if _is_950(interface):
         return replace(declared, features=Feature.NONE, head_dims=(64, 128))
     if not hasattr(interface, "_flash_attn_backward"):
         return replace(declared, features=declared.features & ~_BACKWARD)
@@ -120,7 +136,7 @@ BACKENDS = (
         name="ascend",
         label="flash-attn-npu",
         capabilities=_CAPABILITIES,
-        kernel=AscendKernel,
+        kernel=_kernel_for_chip,
         probe=_probe,
         install=_INSTALL,
     ),

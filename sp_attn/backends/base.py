@@ -30,6 +30,22 @@ class Feature(Flag):
     DETERMINISTIC_BACKWARD = auto()
 
 
+class Gap(NamedTuple):
+    """Calls for which a kernel lacks a feature that it otherwise has: those that meet all of the conditions."""
+
+    feature: Feature
+    archs: Collection[int] | None = None  # None: on every GPU
+    head_dims: Collection[int] | None = None  # the query's; None: at all of them
+    grouped_heads: bool = False  # only with fewer KV heads than query heads
+
+    def applies(self, arch: int | None, head_dim: int, grouped_heads: bool) -> bool:
+        return (
+            (self.archs is None or arch in self.archs)
+            and (self.head_dims is None or head_dim in self.head_dims)
+            and (grouped_heads or not self.grouped_heads)
+        )
+
+
 @dataclass(frozen=True)
 class Capabilities:
     devices: tuple[str, ...]  # torch device types
@@ -40,9 +56,18 @@ class Capabilities:
     head_dims: Collection[int] | None = None  # with equal query and value dims; None: any
     mixed_head_dims: Collection[tuple[int, int]] | None = ()  # unequal (query, value) dims; None: any
     mixed_head_dims_archs: Collection[int] | None = None  # where those run; None: on all of `archs`
-    deterministic_head_dims: Collection[int] | None = None  # where DETERMINISTIC_BACKWARD holds; None: all
+    gaps: tuple[Gap, ...] = ()
+    follows_deterministic_switch: bool = False  # its backward repeats under `torch.use_deterministic_algorithms`
+    most_vanishing_keys: int | None = None  # a longer run of keys that score -inf may give NaN; None: no limit
     sparse_head_dims: Collection[int] | None = None  # where VIDEO_SPARSE holds; None: all
     sparse_dtypes: Collection[torch.dtype] | None = None  # likewise
+
+    def features_at(self, arch: int | None, head_dim: int, grouped_heads: bool) -> Feature:
+        features = self.features
+        for gap in self.gaps:
+            if gap.applies(arch, head_dim, grouped_heads):
+                features &= ~gap.feature
+        return features
 
     @property
     def dtypes_for_sparse(self) -> tuple[torch.dtype, ...]:
@@ -85,7 +110,8 @@ class Kernel(ABC):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return new tensors: out [batch, rows, heads, value_dim] and the LSE [batch, heads, rows].
 
-        The LSE is a natural log in fp32 (fp64 for fp64 input). A row that sees no key has out 0, LSE -inf.
+        The LSE is a natural log in fp32 (fp64 for fp64 input). A row that sees no key, or only scores of -inf,
+        has out 0 and LSE -inf. A row with a score of NaN or +inf has NaN in out, whatever its LSE.
         """
 
     def backward(
@@ -96,6 +122,17 @@ class Kernel(ABC):
         `out` and `lse` (finite, strided) are those of the whole attention, not of these blocks alone.
         """
         raise NotImplementedError(f"{type(self).__name__} is forward-only")
+
+
+KernelFactory = Callable[[tuple[Block, ...], KernelParams], Kernel]
+
+
+def require_version(library: str, installed: str, oldest: str) -> None:
+    """For probes."""
+    from packaging.version import Version
+
+    if Version(installed) < Version(oldest):
+        raise ImportError(f"{library} {installed} is too old; {oldest} or later is needed")
 
 
 def _always_present(declared: Capabilities) -> Capabilities:
@@ -109,7 +146,7 @@ class Backend:
     name: str  # what users pass as `backend`
     label: str  # what tells it from others of that name
     capabilities: Capabilities
-    kernel: Callable[[tuple[Block, ...], KernelParams], Kernel]
+    kernel: KernelFactory
     # Imports the library and returns what this build of it can do; raises ImportError if it is unusable.
     probe: Callable[[Capabilities], Capabilities] = _always_present
     install: str = ""

@@ -38,13 +38,27 @@ class ChunkedKernel(Kernel):
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        k, v = hide_masked(k, key_mask), hide_masked(v, key_mask)
         batch, length, heads, _ = q.shape
         out = q.new_empty(batch, length, heads, v.shape[3])
         lse = q.new_empty(batch, heads, length, dtype=accumulation_dtype(q.dtype))
-        for rows, keys, visible in self._chunks(key_mask):
-            out[:, rows], lse[:, :, rows] = self._forward_chunk(q[:, rows], k[:, keys], v[:, keys], visible)
+        self.forward_into(out, lse, q, k, v, key_mask)
         return out, lse
+
+    def forward_into(
+        self,
+        out: Tensor,
+        lse: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        key_mask: Tensor | None,
+        wanted_rows: Tensor | None = None,
+    ) -> None:
+        """With `wanted_rows`, a bool [rows], chunks that hold none of them are left as they are."""
+        k, v = hide_masked(k, key_mask), hide_masked(v, key_mask)
+        for rows, keys, visible in self._chunks(key_mask):
+            if wanted_rows is None or wanted_rows[rows].any():
+                out[:, rows], lse[:, :, rows] = self._forward_chunk(q[:, rows], k[:, keys], v[:, keys], visible)
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None

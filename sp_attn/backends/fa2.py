@@ -1,12 +1,11 @@
 """FlashAttention-2."""
 
 import importlib
-import inspect
 
 from torch import Tensor
 
-from sp_attn.backends.base import FLASH_HEAD_DIMS, HALF_DTYPES, Backend, Capabilities, KernelParams
-from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments, out_and_lse, without_dispatcher
+from sp_attn.backends.base import FLASH_HEAD_DIMS, HALF_DTYPES, Backend, Capabilities, KernelParams, require_version
+from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments, without_dispatcher
 from sp_attn.plan.geometry.blocks import Block, BlockRules
 
 _MODULE = "flash_attn.flash_attn_interface"
@@ -28,8 +27,8 @@ class Fa2Kernel(FlashKernel):
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None) -> tuple[Tensor, Tensor]:
         forward = self.library._flash_attn_varlen_forward if segments else self.library._flash_attn_forward
-        result = without_dispatcher(forward)(q, k, v, *(segments or ()), return_softmax=False, **self.options)
-        return out_and_lse(result, "FlashAttention-2")
+        out, lse, *_ = without_dispatcher(forward)(q, k, v, *(segments or ()), return_softmax=False, **self.options)
+        return out, lse
 
     def _backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments | None
@@ -46,9 +45,8 @@ class Fa2Kernel(FlashKernel):
 
 
 def _probe(declared: Capabilities) -> Capabilities:
-    forward = without_dispatcher(importlib.import_module(_MODULE)._flash_attn_forward)
-    if "window_size_left" not in inspect.signature(forward).parameters:
-        raise ImportError("this version of flash-attn is too old; 2.7 or later is needed")
+    importlib.import_module(_MODULE)
+    require_version("flash-attn", importlib.import_module("flash_attn").__version__, "2.7")
     return declared
 
 
@@ -66,6 +64,6 @@ BACKENDS = (
         ),
         kernel=Fa2Kernel,
         probe=_probe,
-        install="pip install flash-attn --no-build-isolation",
+        install="pip install flash-attn --no-build-isolation (it compiles with nvcc, and needs torch 2.13 or older)",
     ),
 )

@@ -1,12 +1,12 @@
 """FlashAttention-4."""
 
 import importlib
-import inspect
+from importlib import metadata
 
 from torch import Tensor
 
-from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, KernelParams
-from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments, out_and_lse
+from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Gap, KernelParams, require_version
+from sp_attn.backends.flash_family import FLASH_FEATURES, FlashKernel, Segments
 from sp_attn.plan.geometry.blocks import Block, BlockRules
 
 _MODULE = "flash_attn.cute.interface"
@@ -27,8 +27,8 @@ class Fa4Kernel(FlashKernel):
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None) -> tuple[Tensor, Tensor]:
         varlen = segments._asdict() if segments else {}
-        result = self.library._flash_attn_fwd(q, k, v, return_lse=True, **varlen, **self.options)
-        return out_and_lse(result, "FlashAttention-4")
+        out, lse, *_ = self.library._flash_attn_fwd(q, k, v, return_lse=True, **varlen, **self.options)
+        return out, lse
 
     def _backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, segments: Segments | None
@@ -49,13 +49,12 @@ class Fa4Kernel(FlashKernel):
 
 
 def _probe(declared: Capabilities) -> Capabilities:
+    # Asked of the distribution, since FlashAttention-2 bundles a preview under the same module name.
+    require_version("flash-attn-4", metadata.version("flash-attn-4"), "4.0.0b43")
     try:
-        library = importlib.import_module(_MODULE)
+        importlib.import_module(_MODULE)
     except (AttributeError, OSError, RuntimeError) as error:  # its compiler's API changes between releases
         raise ImportError(f"FlashAttention-4 failed to load: {error}") from error
-    # FlashAttention-2 bundles a preview under the same module name.
-    if not {"return_lse", *Segments._fields} <= inspect.signature(library._flash_attn_fwd).parameters.keys():
-        raise ModuleNotFoundError(f"{_MODULE} is a preview that predates FlashAttention-4")
     return declared
 
 
@@ -71,9 +70,10 @@ BACKENDS = (
             archs=range(90, 120),
             head_dims=range(8, 129, 8),
             mixed_head_dims=((192, 128),),
+            gaps=(Gap(Feature.BACKWARD, archs=(90,), head_dims=(192,), grouped_heads=True),),
         ),
         kernel=Fa4Kernel,
         probe=_probe,
-        install="pip install --pre flash-attn-4",
+        install="pip install 'flash-attn-4>=4.0.0b43'",
     ),
 )

@@ -31,10 +31,15 @@ def without_dispatcher(function: Any) -> Callable[..., Any]:
 
 
 def out_and_lse(result: Any, library: str) -> tuple[Tensor, Tensor]:
-    """Unpack a forward's result. A bare tensor would unpack along its batch without complaint."""
+    """Unpack the result of a library whose version is not pinned. A bare tensor would unpack along its batch."""
     if not isinstance(result, tuple | list) or len(result) < 2:
         raise RuntimeError(f"this version of {library} returns no LSE; upgrade it or choose another backend")
     return result[0], result[1]
+
+
+def _with_empty_rows_negative(lse: Tensor) -> Tensor:
+    """Some libraries give an LSE of +inf to a row with no key, or with scores of -inf alone. It would swamp a merge."""
+    return lse.nan_to_num_(torch.nan, -torch.inf, -torch.inf)
 
 
 class FlashKernel(Kernel):
@@ -57,12 +62,12 @@ class FlashKernel(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         if key_mask is None and len(self.blocks) == 1:
-            return self._forward(q, k, v, None)
+            out, lse = self._forward(q, k, v, None)
+            return out, _with_empty_rows_negative(lse)
         packing = _Packing(q, k, key_mask)
         segments = packing.select(self._segments(packing.sequences))
         out, lse = self._forward(packing.rows(q), packing.keys(k), packing.keys(v), segments)
-        lse = lse.masked_fill(lse.isposinf(), -torch.inf)  # some libraries mark empty rows with +inf
-        return packing.restore_rows(out), packing.restore_lse(lse)
+        return packing.restore_rows(out), packing.restore_lse(_with_empty_rows_negative(lse))
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None

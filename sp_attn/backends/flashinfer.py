@@ -8,21 +8,20 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Kernel, KernelParams
+from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Kernel, KernelParams, require_version
 from sp_attn.errors import UnsupportedError
 from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block, BlockRules
 
-INSTALL = "pip install flashinfer-python (it compiles its kernels with nvcc at first use)"
+_OLDEST = "0.7.6"
+INSTALL = f"pip install 'flashinfer-python>={_OLDEST}' (it compiles its kernels with nvcc at first use)"
 
 
-def import_prefill(function: str) -> ModuleType:
-    """`flashinfer.prefill`, if it has `function`."""
+def import_prefill() -> ModuleType:
     try:
         prefill = importlib.import_module("flashinfer.prefill")
     except (OSError, RuntimeError) as error:  # the import loads native code and looks for a CUDA toolkit
         raise ImportError(f"FlashInfer failed to load: {error}") from error
-    if not hasattr(prefill, function):
-        raise ImportError(f"this version of FlashInfer has no {function}; 0.7.8 or later is needed")
+    require_version("FlashInfer", importlib.import_module("flashinfer").__version__, _OLDEST)
     return prefill
 
 
@@ -101,7 +100,7 @@ _PREFILL = Capabilities(
 class PrefillKernel(SequenceKernel):
     def __init__(self, blocks: tuple[Block, ...], params: KernelParams) -> None:
         super().__init__(blocks, params, _PREFILL)
-        self.prefill = import_prefill("single_prefill_with_kv_cache")
+        self.prefill = import_prefill()
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out, lse = self.prefill.single_prefill_with_kv_cache(
@@ -110,8 +109,8 @@ class PrefillKernel(SequenceKernel):
         return out, from_log2(lse)
 
 
-def _probe(declared: Capabilities) -> Capabilities:
-    import_prefill("single_prefill_with_kv_cache")
+def probe_prefill(declared: Capabilities) -> Capabilities:
+    import_prefill()
     return declared
 
 
@@ -121,7 +120,7 @@ BACKENDS = (
         label="FlashInfer prefill",
         capabilities=_PREFILL,
         kernel=PrefillKernel,
-        probe=_probe,
+        probe=probe_prefill,
         install=INSTALL,
         ran_on="H100",
     ),

@@ -18,9 +18,11 @@ class ReferenceKernel(ChunkedKernel):
         if self.params.skip_threshold:
             # A chunk holds whole query tiles and, as there is no window, starts at key 0.
             scores = drop_tiles(scores, self.params.skip_threshold)
-        lse = scores.logsumexp(3)
-        weights = (scores - finite(lse).unsqueeze(3)).exp()
-        return (weights @ v).transpose(1, 2), lse
+        # Weights come from the difference to the largest score, not to the LSE, whose rounding would scale them.
+        top = finite(scores.amax(3, keepdim=True))
+        weights = (scores - top).exp()
+        total = weights.sum(3, keepdim=True)  # 1 or more, or 0 in a row that sees nothing
+        return (weights @ v / total.clamp(min=1)).transpose(1, 2), (top + total.log()).squeeze(3)
 
     def _backward_chunk(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, visible: Tensor

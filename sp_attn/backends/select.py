@@ -1,13 +1,15 @@
 """Choosing kernels for a call from the backends' declared capabilities."""
 
 import warnings
-from functools import lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
 
 from sp_attn.backends import ascend, cudnn, fa2, fa3, fa4, flashinfer, reference, torch_flash, triton, trtllm
 from sp_attn.backends.base import Backend, Capabilities, Feature
+from sp_attn.backends.switches import Switches
 from sp_attn.errors import UnsupportedError
 
 ALL_BACKENDS: tuple[Backend, ...] = tuple(
@@ -19,6 +21,8 @@ BACKEND_NAMES = tuple(dict.fromkeys(backend.name for backend in ALL_BACKENDS))
 
 # The order in which `auto` tries backends. Plain maths is too slow to be picked unasked on an accelerator.
 _HOPPER_ORDER = ("fa3", "cudnn", "fa4", "fa2", "triton", "torch", "flashinfer", "trtllm")
+_CUDNN_FIRST_ARCHS = (90, 100, 103)  # on other GPUs PyTorch itself prefers its flash kernel to cuDNN
+_OTHER_NEW_GPU_ORDER = ("fa4", "fa2", "torch", "cudnn", "triton", "flashinfer", "trtllm")
 _OLDER_GPU_ORDER = ("fa2", "torch", "fa3", "cudnn", "triton", "fa4", "flashinfer")
 _ORDER_BY_DEVICE = {"cpu": ("torch", "reference"), "npu": ("ascend",)}
 
@@ -33,7 +37,7 @@ _FEATURE_REFUSALS = {
     Feature.DETERMINISTIC_BACKWARD: "has no deterministic backward",
 }
 _BACKWARD_FEATURES = Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD
-_UNUSABLE = "cannot be used as it is installed"
+UNUSABLE = "cannot be used as it is installed"
 
 
 class Needs(NamedTuple):
@@ -46,6 +50,8 @@ class Needs(NamedTuple):
     value_dim: int
     features: Feature
     shapes_repeat: bool = True  # False for packed documents and a growing cache
+    grouped_heads: bool = False  # fewer KV heads than query heads
+    switches: Switches = Switches()
 
 
 class Choice(NamedTuple):
@@ -65,10 +71,13 @@ class Selection(NamedTuple):
 def objections(capabilities: Capabilities, needs: Needs) -> list[str]:
     """Every reason why a kernel cannot serve a call."""
     can, found = capabilities, []
-    lacking = needs.features & ~can.features
+    wanted = needs.features
+    if _must_repeat_by_switch(can, needs):
+        wanted |= Feature.DETERMINISTIC_BACKWARD
+    lacking = wanted & ~can.features_at(needs.arch, needs.head_dim, needs.grouped_heads)
     if Feature.KEY_MASK in lacking:
         lacking &= ~Feature.BANDED_KEY_MASK
-    found += [_FEATURE_REFUSALS[feature] for feature in lacking]
+    found += [_feature_refusal(feature, can, needs) for feature in lacking]
     if needs.head_dim != needs.value_dim:
         pairs, archs = can.mixed_head_dims, can.mixed_head_dims_archs
         on_this_gpu = archs is None or needs.arch is None or needs.arch in archs
@@ -76,9 +85,6 @@ def objections(capabilities: Capabilities, needs: Needs) -> list[str]:
             found.append(f"unsupported head dim {needs.head_dim} with value head dim {needs.value_dim}")
     elif can.head_dims is not None and needs.head_dim not in can.head_dims:
         found.append(f"unsupported head dim {needs.head_dim} (it takes {_listed(sorted(can.head_dims))})")
-    repeatable = can.deterministic_head_dims is None or needs.head_dim in can.deterministic_head_dims
-    if Feature.DETERMINISTIC_BACKWARD in needs.features & can.features and not repeatable:
-        found.append(f"has no deterministic backward at head dim {needs.head_dim}")
     sparse = Feature.VIDEO_SPARSE in needs.features
     if sparse and needs.head_dim not in (can.sparse_head_dims or (needs.head_dim,)):
         found.append(f"unsupported head dim {needs.head_dim} for sparse (it takes {can.sparse_head_dims})")
@@ -92,6 +98,23 @@ def objections(capabilities: Capabilities, needs: Needs) -> list[str]:
     return found
 
 
+def _must_repeat_by_switch(capabilities: Capabilities, needs: Needs) -> bool:
+    """Whether `torch.use_deterministic_algorithms` asks for something that the kernel does not do by itself."""
+    switches = needs.switches
+    by_itself = capabilities.follows_deterministic_switch and not switches.warn_only
+    return switches.deterministic and Feature.BACKWARD in needs.features and not by_itself
+
+
+def _feature_refusal(feature: Feature, capabilities: Capabilities, needs: Needs) -> str:
+    refusal = _FEATURE_REFUSALS[feature]
+    if feature in capabilities.features:  # the call falls into a gap
+        heads = " with grouped heads" if needs.grouped_heads else ""
+        refusal += f" at head dim {needs.head_dim}{heads} on this device"
+    if feature not in needs.features:
+        refusal += ", which torch.use_deterministic_algorithms(True) asks for"
+    return refusal
+
+
 def _listed(numbers: list[int]) -> str:
     return ", ".join(map(str, numbers if len(numbers) <= 12 else [*numbers[:3], "...", numbers[-1]]))
 
@@ -101,7 +124,7 @@ def installed(backend: Backend) -> Capabilities | str:
     try:
         return backend.probe(backend.capabilities)
     except (ImportError, OSError, RuntimeError) as error:  # a broken extension raises any of these
-        state = "is not available" if isinstance(error, ModuleNotFoundError) else _UNUSABLE
+        state = "is not available" if isinstance(error, ModuleNotFoundError) else UNUSABLE
         return f"{state} ({error})" + (f"; to get it, {backend.install}" if backend.install else "")
 
 
@@ -111,10 +134,16 @@ def select(name: str, needs: Needs) -> Selection:
     found = _search(name, needs)
     if isinstance(found, Selection):
         for reason in found.passed_over:
-            if _UNUSABLE in reason and not reason.startswith(f"{found.forward.backend.name} "):
+            if UNUSABLE in reason and not reason.startswith(f"{found.forward.backend.name} "):
                 warnings.warn(f"sp_attn passes over a kernel that it would prefer: {reason}", stacklevel=1)
         return found
-    working = [other for other in BACKEND_NAMES if isinstance(_search(other, needs), Selection)]
+    if needs.switches.warn_only:
+        lenient = needs._replace(switches=needs.switches._replace(deterministic=False, warn_only=False))
+        selection = select(name, lenient)
+        warnings.warn(f"sp_attn's gradients may differ between runs: {'; '.join(found)}", stacklevel=1)
+        return selection
+    if_named = needs._replace(switches=needs.switches._replace(cudnn=True, flash=True))
+    working = [other for other in BACKEND_NAMES if isinstance(_search(other, if_named), Selection)]
     if working:
         remedy = "These would work: " + ", ".join(f"backend={other!r}" for other in working) + "."
     else:
@@ -141,14 +170,20 @@ def _search(name: str, needs: Needs) -> Selection | list[str]:
 def _auto_order(needs: Needs) -> tuple[str, ...]:
     if needs.arch is None:
         return _ORDER_BY_DEVICE.get(needs.device, ())
-    order = _HOPPER_ORDER if needs.arch >= 90 else _OLDER_GPU_ORDER
+    order: tuple[str, ...] = _OLDER_GPU_ORDER
+    if needs.arch >= 90:
+        order = _HOPPER_ORDER if needs.arch in _CUDNN_FIRST_ARCHS else _OTHER_NEW_GPU_ORDER
     # cuDNN plans each new shape for longer than most calls take.
     return order if needs.shapes_repeat else tuple(sorted(order, key=lambda name: name == "cudnn"))
 
 
 def _first_able(names: tuple[str, ...], needs: Needs) -> tuple[Choice | None, list[str]]:
     refused: list[str] = []
+    turned_off = needs.switches.turned_off()
     for name in names:
+        if name in turned_off:
+            refused.append(f"{name} is turned off by {turned_off[name]}, or by sdpa_kernel")
+            continue
         builds = [backend for backend in ALL_BACKENDS if backend.name == name]
         for backend in [build for build in builds if needs.device in build.capabilities.devices] or builds:
             reasons = objections(backend.capabilities, needs)  # declared facts first: they need no import
@@ -157,6 +192,13 @@ def _first_able(names: tuple[str, ...], needs: Needs) -> tuple[Choice | None, li
                 if isinstance(build, str):
                     reasons = [build]
                 elif not (reasons := objections(build, needs)):
-                    return Choice(backend, build), refused
+                    repeats = _must_repeat_by_switch(build, needs)
+                    return Choice(_deterministic(backend) if repeats else backend, build), refused
             refused.append(f"{backend.name} ({backend.label}): {'; '.join(reasons)}")
     return None, refused
+
+
+@cache
+def _deterministic(backend: Backend) -> Backend:
+    """`backend`, with its kernels built as under `deterministic=True`."""
+    return replace(backend, kernel=lambda blocks, params: backend.kernel(blocks, params._replace(deterministic=True)))

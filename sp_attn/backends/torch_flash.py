@@ -1,11 +1,15 @@
 """The flash kernels that ship inside PyTorch, for the CPU and for CUDA."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from sp_attn.backends.base import FLASH_HEAD_DIMS, FLOAT_DTYPES, HALF_DTYPES, Backend, Capabilities, Feature
+from sp_attn.backends.base import FLASH_HEAD_DIMS, FLOAT_DTYPES, HALF_DTYPES, Backend, Capabilities, Feature, Gap
+from sp_attn.backends.batch_limit import for_any_batch
 from sp_attn.backends.chunked import ChunkedKernel, hide_masked, sum_repeated_heads
 from sp_attn.backends.flash_family import FlashKernel, Segments
+from sp_attn.backends.reference import ReferenceKernel
 from sp_attn.plan.geometry.blocks import CAUSAL, FULL, BlockRules
 
 aten = torch.ops.aten
@@ -36,10 +40,19 @@ class CpuKernel(ChunkedKernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         band = self.blocks[0].band
-        if band not in (FULL, CAUSAL):
-            return super().forward(q, k, v, key_mask)
-        visible = None if key_mask is None else key_mask.unsqueeze(2)
-        return self._forward_chunk(q, hide_masked(k, key_mask), hide_masked(v, key_mask), visible, band == CAUSAL)
+        if band in (FULL, CAUSAL):
+            visible = None if key_mask is None else key_mask.unsqueeze(2)
+            kept = hide_masked(k, key_mask), hide_masked(v, key_mask)
+            out, lse = self._forward_chunk(q, *kept, visible, band == CAUSAL)
+        else:
+            out, lse = super().forward(q, k, v, key_mask)
+        # The kernel gives out 0 and LSE 0 where all scores are -inf, and where its maximum overlooks a NaN. With a
+        # score of +inf, out may be 0 too. Plain maths tells these rows from those whose LSE really is 0.
+        doubtful = (lse == 0) | lse.isposinf() | lse.isnan()
+        if doubtful.any():
+            rows = doubtful.flatten(0, 1).any(0)
+            ReferenceKernel(self.blocks, self.params).forward_into(out, lse, q, k, v, key_mask, rows)
+        return out, lse
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
@@ -113,8 +126,10 @@ BACKENDS = (
             rules=BlockRules("varlen"),
             archs=range(80, 130),
             head_dims=FLASH_HEAD_DIMS,
+            gaps=(Gap(Feature.BACKWARD, archs=(86, 87, 89, 120, 121), head_dims=range(200, 225, 8)),),
+            follows_deterministic_switch=True,
         ),
-        kernel=CudaKernel,
+        kernel=partial(for_any_batch, CudaKernel),
         probe=_probe_cuda,
         install="install a CUDA build of PyTorch",
         ran_on="H100",

@@ -6,12 +6,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Kernel, KernelParams
+from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, Kernel, KernelParams, require_version
 from sp_attn.kernels import sparse
 from sp_attn.kernels.attention.bands import Bands
 from sp_attn.plan.geometry.blocks import Block, BlockRules
 
-_OLDEST_TRITON = (3, 6)
 _HEAD_DIMS = range(1, 257)
 
 
@@ -67,8 +66,7 @@ class TritonKernel(Kernel):
 def _probe_compiler(declared: Capabilities) -> Capabilities:
     import triton
 
-    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < _OLDEST_TRITON:
-        raise ImportError(f"Triton {triton.__version__} is too old; 3.6 or later is needed")
+    require_version("Triton", triton.__version__, "3.6")
     return declared
 
 

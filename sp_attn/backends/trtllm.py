@@ -1,17 +1,14 @@
 """TensorRT-LLM's kernels, through FlashInfer: FMHA v2 on Hopper and TRT-LLM-gen on Blackwell."""
 
 import importlib
-import inspect
 import math
-import re
-from dataclasses import replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
 from sp_attn.backends.base import HALF_DTYPES, Backend, Capabilities, Feature, KernelParams
-from sp_attn.backends.flashinfer import INSTALL, SequenceKernel, from_log2, import_prefill
+from sp_attn.backends.flashinfer import INSTALL, SequenceKernel, from_log2, import_prefill, probe_prefill
 from sp_attn.errors import UnsupportedError
 from sp_attn.kernels.tables import upload
 from sp_attn.plan.geometry.blocks import Block, BlockRules
@@ -22,6 +19,7 @@ _HOPPER = Capabilities(
     features=Feature.SOFTCAP | Feature.SKIP_SOFTMAX,
     rules=BlockRules("single"),
     archs=(90,),
+    # Those that FlashInfer builds. For any other, FMHA v2 launches nothing and returns uninitialised memory.
     head_dims=(32, 40, 48, 64, 80, 96, 104, 128, 160, 192, 256),
 )
 _BLACKWELL = Capabilities(
@@ -55,8 +53,8 @@ class _TrtllmKernel(SequenceKernel):
 
 class FmhaV2Kernel(_TrtllmKernel):
     def __init__(self, blocks: tuple[Block, ...], params: KernelParams) -> None:
-        super().__init__(blocks, params, _probe_hopper(_HOPPER))
-        self.prefill = import_prefill("trtllm_fmha_v2_prefill")
+        super().__init__(blocks, params, _HOPPER)
+        self.prefill = import_prefill()
         # The launcher picks its kernel for GPU 0, wherever it runs, and launches none without a match.
         if any(torch.cuda.get_device_capability(device) != (9, 0) for device in (params.device, 0)):
             raise UnsupportedError(
@@ -97,7 +95,7 @@ def _padded(x: Tensor, tokens: int) -> Tensor:
 class TrtllmGenKernel(_TrtllmKernel):
     def __init__(self, blocks: tuple[Block, ...], params: KernelParams) -> None:
         super().__init__(blocks, params, _BLACKWELL)
-        self.prefill = import_prefill("trtllm_ragged_attention_deepseek")
+        self.prefill = import_prefill()
         # Two floats per row and head for the LSE, in tiles of 256 rows, then a 1 MiB guard and some scratch.
         self.workspace_bytes = 8 * params.heads * (self.block.rows + 256) + 2 * 2**20
 
@@ -116,25 +114,20 @@ class TrtllmGenKernel(_TrtllmKernel):
 
 
 @cache
-def _built_head_dims() -> frozenset[int]:
-    """For any other head dim FMHA v2 launches nothing and returns uninitialised memory.
-
-    FlashInfer keeps the list in a local variable of its code generator, so it has to be read from the source.
-    """
-    generator = importlib.import_module("flashinfer.jit.attention.fmha_v2.fmha_library")
-    listed = re.search(r"head_size_qk_warpspec_values = \[([\d,\s]+)\]", inspect.getsource(generator))
-    if listed is None:
-        raise ImportError("cannot tell which FMHA v2 head dims this FlashInfer builds; install version 0.7.8")
-    return frozenset(map(int, re.findall(r"\d+", listed[1])))
-
-
-def _probe_hopper(declared: Capabilities) -> Capabilities:
-    import_prefill("trtllm_fmha_v2_prefill")
-    return replace(declared, head_dims=tuple(sorted(_built_head_dims() & {*(declared.head_dims or ())})))
+def _kernels_are_downloaded() -> bool:
+    """FlashInfer ships no TRT-LLM-gen kernel. It fetches each at first use, and without a network it fails mid-call."""
+    root = importlib.import_module("flashinfer.jit.env").FLASHINFER_CUBIN_DIR
+    folder = root / importlib.import_module("flashinfer.artifacts").ArtifactPath.TRTLLM_GEN_FMHA
+    index = folder / "checksums.txt"  # each line is a checksum and a file's name
+    if not index.is_file():
+        return False
+    return all((folder / name).is_file() for name in index.read_text().split()[1::2] if name.endswith(".cubin"))
 
 
 def _probe_blackwell(declared: Capabilities) -> Capabilities:
-    import_prefill("trtllm_ragged_attention_deepseek")
+    import_prefill()
+    if not _kernels_are_downloaded():
+        raise ImportError("FlashInfer's TRT-LLM-gen kernels have not been downloaded")
     return declared
 
 
@@ -144,7 +137,7 @@ BACKENDS = (
         label="TRT-LLM FMHA v2",
         capabilities=_HOPPER,
         kernel=FmhaV2Kernel,
-        probe=_probe_hopper,
+        probe=probe_prefill,
         install=INSTALL,
         ran_on="H100",
     ),
@@ -154,6 +147,6 @@ BACKENDS = (
         capabilities=_BLACKWELL,
         kernel=TrtllmGenKernel,
         probe=_probe_blackwell,
-        install="pip install flashinfer-python flashinfer-cubin",
+        install=f"{INSTALL}, then run `flashinfer download-kernels`",
     ),
 )

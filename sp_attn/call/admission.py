@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sp_attn.backends.switches import read_switches
 from sp_attn.call import claims, programs
 from sp_attn.call.options import Options
 from sp_attn.call.request import Arguments, Request, describe, is_skipping, refuse_tangents
@@ -131,7 +132,7 @@ def _key(settings: Settings, group: Group, call: Arguments, boundaries: tuple[in
         (q.shape, q.dtype, q.device, q.layout, q.requires_grad, type(q)),
         (k.shape, k.dtype, k.device, k.layout, k.requires_grad, type(k)),
         (v.shape, v.dtype, v.device, v.layout, v.requires_grad, type(v)),
-        (torch.is_grad_enabled(), call.traced_gradients),
+        (torch.is_grad_enabled(), call.traced_gradients, read_switches()),
         None if call.layout is None else _layout_key(call.layout, "layout", settings, group),
         None if call.kv_layout is None else _layout_key(call.kv_layout, "kv_layout", settings, group),
         None if call.key_mask is None else _tensor_key(call.key_mask),

@@ -11,6 +11,7 @@ def lasting_claim(request: Request, call: Arguments) -> Claim:
     fields = {
         **form.options.printed,
         "backend in use": forward.backend.name + (f" (backward: {backward.backend.name})" if backward else ""),
+        "PyTorch's switches": str(form.switches),
         "device": form.device.type,
         "dtype": str(form.dtype),
         "batch size (q.shape[0])": str(request.batch),

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from sp_attn.backends.base import FLOAT_DTYPES, Feature
 from sp_attn.backends.select import Needs, Selection, select
+from sp_attn.backends.switches import Switches
 from sp_attn.call.compatibility import Trait, refuse_conflicts
 from sp_attn.call.options import Options
 from sp_attn.comm.group import Group
@@ -69,6 +70,7 @@ class Form(NamedTuple):
     has_cache: bool = False
     has_sinks: bool = False
     returns_lse: bool = False
+    switches: Switches = Switches()
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,7 @@ def describe(options: Options, group: Group, call: Arguments) -> Request:
         has_cache=call.cache is not None,
         has_sinks=sinks is not None,
         returns_lse=bool(call.return_lse),
+        switches=Switches.for_call(options.backend, q.device, bool(call.gradients())),
     )
     selection = decide(form, group.size)
     return Request(form, selection, batch, queries, keys, call.cu_seqlens)
@@ -171,6 +174,8 @@ def decide(form: Form, size: int) -> Selection:
         form.value_dim,
         features,
         not (form.has_documents or form.has_cache),
+        grouped_heads=form.heads != form.kv_heads,
+        switches=form.switches,
     )
     selection = select(options.backend, needs)  # even behind a closed gate, so that no later step is refused
     if options.skips and not form.skipping:

@@ -9,6 +9,7 @@ from torch import Tensor
 from sp_attn.backends.base import Backend, Capabilities, Feature, Kernel, KernelParams
 from sp_attn.doctor import oracle
 from sp_attn.doctor.cases import Case
+from sp_attn.support.devices import arch_of
 
 
 class Finding(NamedTuple):
@@ -42,7 +43,8 @@ def check(backend: Backend, capabilities: Capabilities, case: Case, device: torc
     )
     trial = _Trial(backend.kernel(case.blocks, params), problem, device)
     findings = list(trial.forward())
-    if Feature.BACKWARD in capabilities.features and not case.skip:
+    features = capabilities.features_at(arch_of(device), case.head_dim, case.heads != case.kv_heads)
+    if Feature.BACKWARD in features and case.has_gradients:
         findings += trial.backward()
     return [*findings, trial.inputs_unchanged()]
 
@@ -53,18 +55,26 @@ class _Trial:
         self.dtype = problem.case.dtype
         self.lse_dtype = torch.promote_types(self.dtype, torch.float32)
         self.inputs: list[tuple[Tensor, Tensor]] = []  # each as given to the kernel, and as it should stay
-        k, v = (self._poison(x[:, : problem.keys]) for x in (problem.k, problem.v))
+        k, v = (self._fill_masked(x[:, : problem.keys]) for x in (problem.k, problem.v))
+        k, v = self._spoil(k.clone(), v.clone())
+        # Scores and the LSE are rounded to this precision, and an error in either is a relative error of a weight.
+        self.score_rounding = abs(problem.case.score_level) * torch.finfo(self.lse_dtype).eps
         self.qkv = self._place(problem.q), self._place(k), self._place(v)
         self.key_mask = None if problem.key_mask is None else problem.key_mask.to(device)
 
     def forward(self) -> Iterator[Finding]:
         answer, exact_lse = oracle.forward(self.problem)
         out, lse = self.kernel.forward(*self.qkv, self.key_mask)
+        if self.problem.case.poison:
+            yield Finding("finite outputs of rows that see a NaN or inf", int(out[0, ..., 0].isfinite().sum()), 0)
+            out, lse, exact_lse = out[1:], lse[1:], exact_lse[1:]
+            answer = answer._replace(exact=answer.exact[1:])
         yield from self._compare("output", out, answer)
         lse = _fetch("LSE", lse, exact_lse.shape, self.lse_dtype)
         error = torch.where(lse == exact_lse, 0, lse - exact_lse).abs().max().item()  # -inf must match
         # An error in the LSE becomes a relative error of the same size in a merged output.
-        yield Finding("LSE", error, torch.finfo(self.dtype).eps / 2 + 64 * torch.finfo(self.lse_dtype).eps)
+        limit = torch.finfo(self.dtype).eps / 2 + 64 * torch.finfo(self.lse_dtype).eps
+        yield Finding("LSE", error, limit + 4 * self.score_rounding)
 
     def backward(self) -> Iterator[Finding]:
         out, lse, answers = oracle.backward(self.problem)
@@ -89,12 +99,22 @@ class _Trial:
         """The limit is twice SDPA's error, plus a floor for cases that SDPA happens to get exactly right."""
         result = _fetch(name, result, answer.exact.shape, self.dtype)
         size = answer.exact.norm().item()
-        floor = torch.finfo(self.dtype).eps / 8 + 8 * torch.finfo(self.lse_dtype).eps
+        floor = torch.finfo(self.dtype).eps / 8 + 8 * torch.finfo(self.lse_dtype).eps + self.score_rounding
         yield Finding(name, (result - answer.exact).norm().item() / size, 2 * answer.error / size + floor)
         unseen = (answer.exact == 0).all(3)
         yield Finding(f"non-zero elements in empty rows of {name}", int((result[unseen] != 0).sum()), 0)
 
-    def _poison(self, x: Tensor) -> Tensor:
+    def _spoil(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """Write the case's numbers that are not finite, or whose scores are not. The oracle never sees them."""
+        case = self.problem.case
+        if self.problem.vanishing is not None:
+            number = -torch.inf if case.vanishing_keys == "-inf" else torch.finfo(self.dtype).min
+            k[..., 0].masked_fill_(self.problem.vanishing.unsqueeze(2), number)
+        if case.poison:
+            (k if case.poison.tensor == "k" else v)[0, -1, :, 0] = case.poison.value
+        return k, v
+
+    def _fill_masked(self, x: Tensor) -> Tensor:
         """NaN in the slots that every query head of a KV head has masked."""
         mask = self.problem.key_mask
         if mask is None:

@@ -14,6 +14,7 @@ SKIP_THRESHOLD = 0.1
 _SKIP_LEVELS = (0.0, -3.0, -1.6, -3.0)
 # Keys beyond the blocks that every row also sees, as under a ring, so the whole LSE is not the blocks' own.
 _OTHER_KEYS = 19
+_OVERFLOWING_FACTOR = 32  # times a dtype's lowest number and the scale
 
 
 class Problem:
@@ -38,6 +39,14 @@ class Problem:
             q *= 0.05
             q[..., 0], k[:, : self.keys, :, 0] = 1 / self.scale, levels.unsqueeze(1)
             self.visible = self.visible & (levels > math.log(SKIP_THRESHOLD))
+        if case.score_level:
+            size = math.sqrt(abs(case.score_level) / self.scale)
+            q[..., -1], k[..., -1] = size, math.copysign(size, case.score_level)
+        if case.vanishing_keys or case.poison:  # the channel that the trial spoils; it gives its sign to the scores
+            q[..., 0], k[..., 0] = _OVERFLOWING_FACTOR, 0
+        self.vanishing = self._vanishing()
+        if self.vanishing is not None:
+            self.visible = self.visible & ~self.vanishing[:, None, None]
         self.q, self.k, self.v, self.dout = (x.to(case.dtype) for x in (q, k, v, dout))
 
     def _random(self, *shape: int) -> Tensor:
@@ -50,6 +59,13 @@ class Problem:
         mask[0, :, :5] = mask[0, :, -9:] = False  # padding at both ends
         mask[1, 0] = False
         return mask
+
+    def _vanishing(self) -> Tensor | None:
+        """Bool [batch, keys]: all keys of the first batch row, the early ones of the next, and then the late ones."""
+        if self.case.vanishing_keys is None:
+            return None
+        early = torch.arange(self.keys, device="cpu") < self.keys // 2
+        return torch.stack((torch.ones_like(early), early, ~early))
 
     def _blocks_as_mask(self) -> Tensor:
         mask = torch.zeros(1, 1, self.rows, self.keys, dtype=torch.bool, device="cpu")

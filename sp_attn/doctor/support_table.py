@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from sp_attn.backends.base import Backend, Capabilities, Feature
+from sp_attn.backends.base import Backend, Capabilities, Feature, Gap
 
 _FEATURE_NAMES = {
     Feature.WINDOW: "window",
@@ -27,8 +27,9 @@ def describe_hardware(capabilities: Capabilities) -> str:
 
 def describe(capabilities: Capabilities) -> dict[str, str]:
     features = {feature: _FEATURE_NAMES[feature] for feature in capabilities.features}
-    if Feature.DETERMINISTIC_BACKWARD in features and capabilities.deterministic_head_dims is not None:
-        features[Feature.DETERMINISTIC_BACKWARD] += f" (up to head dim {max(capabilities.deterministic_head_dims)})"
+    for feature in features:
+        if gaps := [_gap(gap) for gap in capabilities.gaps if gap.feature == feature]:
+            features[feature] += f" (not {' or '.join(gaps)})"
     if capabilities.sparse_head_dims is not None:
         dtypes = _dtypes(capabilities.dtypes_for_sparse)
         features[Feature.VIDEO_SPARSE] += f" ({dtypes}; head dims {_numbers(capabilities.sparse_head_dims)})"
@@ -52,6 +53,15 @@ def markdown(backends: Iterable[Backend]) -> str:
     ]
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _gap(gap: Gap) -> str:
+    conditions = [
+        gap.head_dims and f"at head dim {_numbers(gap.head_dims)}",
+        gap.grouped_heads and "with grouped heads",
+        gap.archs and f"on {_archs(gap.archs)}",
+    ]
+    return " ".join(str(condition) for condition in conditions if condition)
 
 
 def _dtypes(dtypes: Iterable[torch.dtype]) -> str:

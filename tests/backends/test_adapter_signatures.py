@@ -29,6 +29,7 @@ ADAPTERS = [
     ("FlashInfer prefill", FLASHINFER, None),
     ("TRT-LLM-gen", FLASHINFER, None),
 ]
+WITH_OTHER_NEEDS = ("FlashAttention-3", "TRT-LLM-gen")  # build flags, and downloaded kernels
 ROWS, KEYS = 6, 10
 PARAMS = KernelParams(torch.device("cpu"), torch.bfloat16, 1, 4, 2, 128, 128, scale=0.3)
 # Each tensor is filled with its own number, to show which parameter it reached.
@@ -98,7 +99,7 @@ def test_arguments_reach_the_right_parameters(monkeypatch, label, release, modul
         assert calls[0]["deterministic"] is True
 
 
-@pytest.mark.parametrize(("label", "release", "module"), [a for a in ADAPTERS if a[0] != "FlashAttention-3"])
+@pytest.mark.parametrize(("label", "release", "module"), [a for a in ADAPTERS if a[0] not in WITH_OTHER_NEEDS])
 def test_probe_accepts_the_release(monkeypatch, label, release, module):
     stand_ins.install(monkeypatch, release, module)
     backend = BY_LABEL[label]
@@ -113,7 +114,6 @@ def test_stand_ins_reject_a_misspelt_keyword(monkeypatch):
 
 @pytest.fixture
 def hopper_calls(monkeypatch):
-    monkeypatch.setattr(trtllm, "_built_head_dims", lambda: {64, 128})
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     return stand_ins.install(monkeypatch, FLASHINFER)
 
@@ -149,11 +149,6 @@ def test_fmha_v2_gets_dense_buffers_of_one_length(hopper_calls, rows, keys, band
     ("blocks", "changes", "message"),
     [
         ([Block(0, 6, 0, 10)], {"head_dim": 72, "value_dim": 72}, "unsupported head dim"),
-        (
-            [Block(0, 6, 0, 10)],
-            {"head_dim": 96, "value_dim": 96},
-            "unsupported head dim",
-        ),  # not in this build
         ([Block(0, 6, 0, 10)], {"head_dim": 192}, "unsupported head dim"),
         ([Block(0, 6, 0, 10)], {"dtype": torch.float16}, "unsupported dtype"),
         ([Block(0, 6, 0, 10)], {"scale": 0.0}, "unsupported softmax_scale"),

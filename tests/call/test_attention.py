@@ -217,8 +217,8 @@ def test_a_kernel_library_that_returns_no_lse_is_refused(monkeypatch):
 
 
 def test_a_flash_attn_that_is_too_old_is_named(monkeypatch):
-    old = types.SimpleNamespace(_flash_attn_forward=lambda q, k, v, dropout_p, softmax_scale, causal, window_size: q)
-    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", old)
+    monkeypatch.setitem(sys.modules, "flash_attn", types.SimpleNamespace(__version__="2.6.3"))
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", types.SimpleNamespace())
     assert "2.7 or later is needed" in select.installed(fa2.BACKENDS[0])
 
 

@@ -60,6 +60,7 @@ class Case:
     documents: list | None = None
     key_mask: torch.Tensor | None = None  # of the whole sequence; masked slots are filled with NaN
     sinks: bool = False
+    score_level: float = 0  # added to all scores
     backward: bool = True
     pass_layout: bool = True
     grain: tuple | None = None  # (heads per wave, split queries), in place of the cost model's choice
@@ -91,6 +92,8 @@ def check(case, device, seed=0):
 
     q, dout = (draw(case.batch, case.layout.seq_len, case.heads[0], dim) for dim in case.dims)
     k, v = (draw(case.batch, keys.seq_len, case.heads[1], dim) for dim in case.dims)
+    if case.score_level:
+        oracle.shift_scores(q, k, case.score_level)
     inputs = [q, k, v, *([draw(case.heads[0]).float()] if case.sinks else [])]
     positions = case.layout.positions()
     holders = _summed(torch.zeros(q.shape[1]).index_fill(0, positions, 1), case)
@@ -109,13 +112,16 @@ def check(case, device, seed=0):
     assert out.dtype == case.dtype and out.is_contiguous()
     for index, name in enumerate(("out", "dq", "dk", "dv")[: len(got)]):
         sdpa_error, terms = fused[index].cpu() - uncapped[index], exact[0 if name in ("out", "dq") else 3]
-        oracle.assert_as_accurate(name, got[index], exact[index], sdpa_error, case.dtype, terms)
+        # The merge's weights reach dq through the output, and are multiplied there by the keys' common part.
+        level = case.score_level and case.score_level * (k.float().square().mean().sqrt().item() if name == "dq" else 1)
+        oracle.assert_as_accurate(name, got[index], exact[index], sdpa_error, case.dtype, terms, level)
     if case.sinks and case.backward:  # SDPA has none. It is a sum of terms that are each as accurate as `out`
         weights = (inputs[3].double()[:, None] - exact_lse).exp().mT.unsqueeze(3)
         spread = (weights * dout.double() * exact[0]).square().sum((0, 1, 3)).sqrt()
         assert ((got[4] - exact[4]).abs() <= 3 * oracle.epsilon(case.dtype) * spread).all(), "the sinks' gradient"
     assert lse.dtype == torch.float32
     slack = 1e-3 if case.dtype.itemsize == 2 else 1e-5
+    slack += 4 * torch.finfo(torch.float32).eps * abs(case.score_level)
     torch.testing.assert_close(lse.cpu().double(), exact_lse[:, :, positions], rtol=0, atol=slack)
 
 

@@ -26,7 +26,7 @@ def every_case():
             yield pytest.param(backend, None, None, id=backend.label, marks=skip)
         else:
             # Triton's interpreter takes seconds a case, and `test_triton_attention` covers it.
-            step, marks = (8, pytest.mark.slow) if "interpreter" in backend.label else (1, ())
+            step, marks = (12, pytest.mark.slow) if "interpreter" in backend.label else (1, ())
             for case in site.cases[::step]:
                 yield pytest.param(backend, site, case, id=f"{backend.label}: {case.title}", marks=marks)
 
@@ -87,7 +87,28 @@ def uses_its_own_lse(kernel, dout, q, k, v, out, lse, mask):
     return reference.ReferenceKernel.backward(kernel, dout, q, k, v, *kernel.forward(q, k, v, mask), mask)
 
 
+def leaves_half_a_tile_unmasked(kernel, dout, q, k, v, out, lse, mask):
+    """Padding has scores of 0 and keys of 0, which is harmless until its weight overflows."""
+    dq, dk, dv = reference.ReferenceKernel.backward(kernel, dout, q, k, v, out, lse, mask)
+    padding = (-lse).exp().mT.unsqueeze(3) * 0 if k.shape[1] % 128 == 64 else 0
+    return (dq + padding).to(dq.dtype), dk, dv
+
+
+def does_not_shift_scores(run, *arguments):
+    out, lse = run(*arguments)
+    return out, lse.exp().log()
+
+
+def hides_nan(run, *arguments):
+    return tuple(x.nan_to_num(neginf=-math.inf) for x in run(*arguments))
+
+
 FAULTS = {
+    "unmasked padding": (faulty(backward=leaves_half_a_tile_unmasked), "low scores, 192 tokens", "dq"),
+    "unshifted scores": (faulty(does_not_shift_scores), "high scores, 128 tokens", "LSE"),
+    "LSE 0 for -inf": (with_lse(lambda lse: lse.nan_to_num(neginf=0)), "keys that overflow, 3 keys", "LSE"),
+    "hidden NaN key": (faulty(hides_nan), "nan in k, one key", "finite outputs"),
+    "hidden inf value": (faulty(hides_nan), "inf in v, one row", "finite outputs"),
     "LSE in base 2": (with_lse(lambda lse: lse / math.log(2)), "16 tokens", "LSE"),
     "+inf on empty rows": (with_lse(lambda x: x.masked_fill(x.isinf(), math.inf)), "key mask", "LSE"),
     "default scale": (faulty(params=lambda p: p._replace(scale=p.head_dim**-0.5)), "16 tokens", "output"),

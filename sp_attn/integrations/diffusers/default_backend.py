@@ -1,10 +1,12 @@
 """When a pipeline's `backend="auto"` means the TRT-LLM kernel. This has not run on a Blackwell GPU."""
 
+import warnings
 from typing import Any
 
 import torch
 
 from sp_attn import Layout, SPAttention, UnsupportedError
+from sp_attn.backends.select import UNUSABLE
 from sp_attn.comm.group import GroupLike
 
 # These never give attention a mask, which that kernel cannot take. A subclass may, so names must match exactly.
@@ -39,6 +41,10 @@ def _trtllm_runs(device: torch.device, dtype: torch.dtype, group: GroupLike) -> 
     token = torch.empty(1, 1, 1, _HEAD_DIM, device=device, dtype=dtype)
     try:
         SPAttention(group, backend="trtllm").explain(token, token, token, Layout.replicated(1, group))
-    except UnsupportedError:
+    except UnsupportedError as error:
+        if UNUSABLE in str(error):  # FlashInfer is there, but too old or without its kernels
+            warnings.warn(
+                f"sp_attn passes over the kernel that it would prefer for this pipeline: {error}", stacklevel=1
+            )
         return False
     return True

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from importlib import metadata
 from inspect import Parameter, Signature
 from types import ModuleType
 
@@ -54,6 +55,8 @@ def install(monkeypatch, release, module_name=None):
 
     for name, recorded in RELEASES[release]["functions"].items():
         vars(module)[name] = vars(package)[name] = define(name, recorded)
+    versions, real_version = dict([release.split("==")]), metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: versions.get(name) or real_version(name))
     monkeypatch.setitem(sys.modules, package.__name__, package)
     monkeypatch.setitem(sys.modules, module.__name__, module)
     return calls
