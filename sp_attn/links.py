@@ -10,6 +10,7 @@ from typing import Any, cast
 from sp_attn.support.json_file import Node, read_json
 
 PROFILE_VERSION = 1
+_MOST_SECONDS = 1e30  # for a message or a byte, so that the planner's sums stay finite
 
 
 def _is_finite_number(value: Any) -> bool:
@@ -28,6 +29,11 @@ class Link:
             raise ValueError(f"latency must be a number of seconds, 0 or more; got {self.latency!r}")
         if not _is_finite_number(self.bandwidth) or self.bandwidth <= 0:
             raise ValueError(f"bandwidth must be a positive number of bytes per second; got {self.bandwidth!r}")
+        if self.latency > _MOST_SECONDS or self.bandwidth < 1 / _MOST_SECONDS:
+            raise ValueError(
+                f"a link needs a latency of at most {_MOST_SECONDS:g} s and a bandwidth of at least "
+                f"{1 / _MOST_SECONDS:g} bytes per second; got {self.latency!r} and {self.bandwidth!r}"
+            )
         object.__setattr__(self, "latency", float(self.latency))
         object.__setattr__(self, "bandwidth", float(self.bandwidth))
 

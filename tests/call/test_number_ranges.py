@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from sp_attn import SkipSoftmax, SPAttention
+from sp_attn import Link, SkipSoftmax, SPAttention
 from tests import oracle
 
 ON_GPU = torch.cuda.is_available()
@@ -73,3 +73,9 @@ def test_a_number_that_fp32_cannot_work_with_is_refused(options):
 def test_an_integer_beyond_floats_is_no_threshold():
     with pytest.raises(ValueError, match="threshold"):
         SkipSoftmax(threshold=10**400)
+
+
+@pytest.mark.parametrize(("latency", "bandwidth"), [(1e308, 1e9), (0, 5e-324)])
+def test_a_link_whose_times_would_overflow_is_refused(latency, bandwidth):
+    with pytest.raises(ValueError, match="a link needs a latency of at most"):
+        Link(latency, bandwidth)
