@@ -47,9 +47,10 @@ def flag(name: str, value: Any) -> bool:
 
 
 def positive(name: str, value: Any, alternative: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be a positive, finite number, {alternative}; got {value!r}")
-    return float(value)
+    with suppress(OverflowError):  # an integer beyond the floats
+        if not isinstance(value, bool) and isinstance(value, Real) and 0 < float(value) < math.inf:
+            return float(value)
+    raise ValueError(f"{name} must be a positive, finite number, {alternative}; got {value!r}")
 
 
 def timeout_seconds(timeout: Any) -> float | None:
