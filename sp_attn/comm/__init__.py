@@ -1,1 +1,1 @@
-"""Talking to other ranks: groups, the one collective, and agreement on the host."""
+"""Talking to other ranks: groups, transfers, and agreement on the host."""

@@ -1,7 +1,9 @@
 """The ranks' agreement on a model's forward, which stands in for a check in each of its layers."""
 
+import sys
+import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,14 @@ _PRIME = 2**31 - 1
 _SCRAMBLERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)  # odd, and large enough to wrap around
 
 
+class _Turns(threading.local):
+    def __init__(self) -> None:
+        self.held: list[tuple[StepCheck, AbstractContextManager[None]]] = []
+
+
+_TURNS = _Turns()
+
+
 class StepCheck:
     """One per parallelised model, whose attention modules are then built with `check=False`."""
 
@@ -26,6 +36,18 @@ class StepCheck:
         self._options = {name: value for name, value in options.items() if name not in ("check", "timeout")}
         self._steps = 0
         self._agreed_grad_modes: set[bool] = set()
+
+    @torch.compiler.disable
+    def take_turn(self, *_hook_arguments: object) -> None:
+        """Keep other threads off the group until `end_turn`, since their layers would pair up with ours unchecked."""
+        turn = agreement.one_at_a_time(self._group.resolve())
+        turn.__enter__()
+        _TURNS.held.append((self, turn))
+
+    @torch.compiler.disable
+    def end_turn(self, *_hook_arguments: object) -> None:
+        if _TURNS.held and _TURNS.held[-1][0] is self:  # as a hook, it also runs if an earlier hook has raised
+            _TURNS.held.pop()[1].__exit__(*sys.exc_info())
 
     @contextmanager
     def forward(self) -> Iterator[dict[str, Any]]:

@@ -3,7 +3,7 @@
 The ranks are forked from one process that has imported torch, so a world costs a fraction of a second.
 """
 
-import multiprocessing
+import multiprocessing.connection
 import os
 import signal
 import threading
@@ -90,11 +90,12 @@ def on_ranks(size, function, *arguments, hosts=None, file=None):
         )
         for number in range(size)
     ]
-    deadline, results = time.monotonic() + LIMIT, {}
+    results = {}
     try:
         for process, (_, sending) in zip(processes, pipes, strict=True):
             process.start()
             sending.close()
+        deadline = time.monotonic() + LIMIT
         waiting = {receiving: number for number, (receiving, _) in enumerate(pipes)}
         while waiting:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())

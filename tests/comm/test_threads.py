@@ -6,8 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
+from sp_attn import SPAttention
 from tests.comm.ranks import on_ranks, outcome
 
 VALUES = (1.0, 4.0)
@@ -116,3 +119,16 @@ def taking_turns(rank):
 
 def test_threads_that_take_turns_need_no_tag():
     assert on_ranks(2, taking_turns) == [[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0]] * 2
+
+
+def checkpointed(rank, reentrant):
+    """On a GPU the recomputation and the backward run in a thread of autograd's."""
+    v = torch.ones(1, 2, 1, 128, dtype=torch.bfloat16, device=rank.device, requires_grad=True)
+    for _ in range(2):
+        checkpoint(lambda v: SPAttention()(v.detach() * 0, v.detach(), v), v, use_reentrant=reentrant).sum().backward()
+    return v.grad.unique().tolist()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_autograds_thread_needs_no_tag(reentrant):
+    assert on_ranks(2, checkpointed, reentrant) == [[2.0]] * 2

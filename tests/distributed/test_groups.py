@@ -47,6 +47,8 @@ def test_a_mesh_is_one_group_in_row_order(device, rows):
     compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
     for module in (attention, copy.deepcopy(attention), pickle.loads(pickle.dumps(attention)), compiled):
         assert_values(module(*inputs, pickle.loads(pickle.dumps(layout))), positions[:, None, None] / 2)
+    shard = torch.compile(lambda x: layout.shard(x), fullgraph=True, backend="eager")
+    assert shard(torch.arange(layout.seq_len)[None]).tolist() == [positions.tolist()]
     assert_values(layout.gather(inputs[2]), torch.arange(layout.seq_len)[:, None, None])
 
 

@@ -20,6 +20,7 @@ from sp_attn.integrations.diffusers import parallelize
 from tests.distributed.harness import RANK, SIZE, counted_bytes, every_strategy
 from tests.integrations import diffusers_models as tiny
 from tests.integrations.diffusers_models import build, denoise, inputs, text_mask
+from tests.integrations.two_threads import assert_the_second_thread_is_refused
 
 MAIN = ("qwen", "wan", "flux")
 LONG = (3, 9, 11)  # three tiles of keys for skip-softmax
@@ -448,3 +449,9 @@ def test_a_copy_of_the_models_own_plan_is_taken():
     model = build("flux")
     model._cp_plan = copy.deepcopy(model._cp_plan)
     compare(model, inputs("flux"))
+
+
+def test_a_second_threads_forward_is_refused():
+    parallelize(model := build("wan"))
+    batches = [inputs("wan", seed=seed) for seed in range(2)]
+    assert_the_second_thread_is_refused(build("wan"), model, model.blocks[0].ffn, batches)

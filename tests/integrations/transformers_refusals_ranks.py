@@ -27,6 +27,7 @@ from tests.integrations.transformers_models import (
     passed,
     tokens,
 )
+from tests.integrations.two_threads import assert_the_second_thread_is_refused
 
 IDS = tokens(2, 12)
 
@@ -354,3 +355,9 @@ def test_plain_lora_stays_exact_beside_an_activated_one_that_is_off():
 def test_an_adapter_that_averages_over_tokens():
     with pytest.raises(UnsupportedError, match="Lily"):
         adapted(peft.LilyConfig(target_modules=["up_proj"]))[1](IDS)
+
+
+def test_a_second_threads_forward_is_refused():
+    stock, model = pair()
+    batches = [{"input_ids": tokens(1, 8, seed)} for seed in range(2)]
+    assert_the_second_thread_is_refused(stock, model, model.model.layers[0], batches)

@@ -69,11 +69,13 @@ class ParallelModel:
             layer.attach()
             if self._sparse is not None:
                 self._handles.append(layer.attach_gate(video_sparse.gate_owner(model, layer.name)))
+        self._handles.append(model.register_forward_pre_hook(self._check.take_turn))
         self._handles.append(model.register_forward_pre_hook(self._begin, with_kwargs=True))
         for boundary in self._boundaries:
             boundary.attach(model)
         self._handles.append(model.register_forward_hook(self._check_layers_ran))
         self._handles.append(model.register_forward_hook(self._end, always_call=True))
+        self._handles.append(model.register_forward_hook(self._check.end_turn, always_call=True))
 
     def uninstall(self) -> None:
         for handle in self._handles:

@@ -63,7 +63,12 @@ def _wrap(module: Any, name: str, replacement: Callable[..., Any]) -> None:
 
     @functools.wraps(getattr(type(module), name))  # generate() and Trainer read the signature
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return replacement(self, getattr(self, stock), *args, **kwargs)
+        check = self._sp_attn_state.check
+        check.take_turn()
+        try:
+            return replacement(self, getattr(self, stock), *args, **kwargs)
+        finally:
+            check.end_turn()
 
     setattr(module, stock, getattr(module, name))
     setattr(module, name, MethodType(method, module))
