@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import pickletools
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from sp_attn import Layout, RankMismatchError, ShardedKVCache, SPAttention
-from tests.distributed.harness import DTYPE, HEAD_DIM, RANK, SIZE, host_group, needs_ranks, several_ranks
+from tests.distributed.harness import DTYPE, HEAD_DIM, RANK, SIZE, assert_values, host_group, needs_ranks, several_ranks
 from tests.distributed.test_cache import Conversation
 
 pytestmark = needs_ranks(1, 2, 4)
@@ -55,6 +56,18 @@ def test_each_rank_goes_on_from_its_own_file(device, group, save, load):
     talk.say(Layout.replicated(1))
     talk.say(Layout.contiguous(9))
     talk.verify()
+
+
+@needs_ranks(2)
+def test_files_of_version_1_from_another_job_go_on(device):
+    """That job's group was a mesh. It stored 6 tokens, the last one masked, with keys of 1 and values 0 to 5."""
+    file = Path(__file__).parent.parent / "compatibility" / "data" / f"cache-1-rank-{RANK}.pt"
+    with torch.serialization.safe_globals([ShardedKVCache]):
+        cache = torch.load(file, map_location=device)
+    one = torch.ones(1, 1, 1, 128, dtype=torch.bfloat16, device=device)
+    group = dist.group.WORLD
+    out = SPAttention(group, causal=True)(0 * one, one, 20 * one, Layout.replicated(1, group), cache=cache)
+    assert_values(out, (0 + 1 + 2 + 3 + 4 + 20) / 6)
 
 
 @several_ranks
