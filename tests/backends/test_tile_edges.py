@@ -9,8 +9,8 @@ from tests.distributed.harness import DTYPE, HEAD_DIM, ON_GPU, available_backend
 
 LEVEL = -180
 DEVICE = "cuda" if ON_GPU else "cpu"
-# The others have the doctor's remainders, and compile for minutes.
-BACKENDS = sorted(set(available_backends()) - {"flashinfer", "trtllm"} - {"reference" if ON_GPU else ""})
+# These have the doctor's remainders alone: plain maths has no tiles, and the other two compile for minutes.
+BACKENDS = sorted(set(available_backends()) - {"reference", "flashinfer", "trtllm"})
 
 
 def assert_accurate(backend, rows, keys, causal=False, dims=(HEAD_DIM, HEAD_DIM), dtype=DTYPE, batch=1):

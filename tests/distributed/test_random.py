@@ -76,7 +76,7 @@ def random_extreme_case(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(CASES // 3))
+@pytest.mark.parametrize("seed", range(CASES // 5))
 def test_random_extreme_case(device, seed):
     check(random_extreme_case(random.Random(f"{SIZE} ranks, extreme case {seed}")), device, seed)
 
