@@ -11,7 +11,8 @@ from sp_attn.plan.model import Details, Problem, Tactic
 from sp_attn.plan.outline import Load, Outline, load_of
 
 _WAVE_COUNTS = (1, 2, 3, 4, 8)
-_CLOSE_ENOUGH = 1.015  # among tactics this near the fastest, the finest wins: it needs the least memory
+_CLOSE_ENOUGH = 1.015  # tactics this near the fastest count as equally fast
+_SMALL_HOST_SHARE = 0.25
 _GATHER_LIMIT = 2 * 2**30  # bytes of K/V that `auto` lets gather hold; ring needs only two blocks
 
 Strategy = tuple[str, int]  # its name, and the degree
@@ -100,10 +101,17 @@ def _best(strategy: str, load: Load, setting: Setting, has_rivals: bool) -> Cand
             estimates.append(Estimate(outline, tactic, details, machine))
             good_enough = min(good_enough, estimates[-1].seconds * _CLOSE_ENOUGH)
     close = [estimate for estimate in estimates if estimate.seconds <= good_enough]
-    best = min(close, key=lambda estimate: (estimate.tactic.heads_per_wave, estimate.tactic.lead, estimate.seconds))
+    best = min(close, key=_preference)
     if strategy == "gather" and has_rivals and best.kv_bytes > _GATHER_LIMIT:
         return Candidate(best, f"would hold {best.kv_bytes / 2**30:.1f} GiB of K/V at once")
     return Candidate(best)
+
+
+def _preference(estimate: Estimate) -> tuple[float, int, float]:
+    """Among tactics of about one speed: one that leaves the host time for the rest of the model, and then the finest,
+    which needs the least memory."""
+    host_share = max(estimate.host_seconds / estimate.seconds, _SMALL_HOST_SHARE)
+    return host_share, estimate.tactic.heads_per_wave, estimate.seconds
 
 
 def _tactics(load: Load, strategy: str, split_queries: bool) -> list[Tactic]:
@@ -113,7 +121,7 @@ def _tactics(load: Load, strategy: str, split_queries: bool) -> list[Tactic]:
         return [Tactic(strategy, 1, load.heads)]
     if degree == 1:  # whole K/V heads, so that none travels twice
         group = load.heads // load.kv_heads
-        counts = (1, 2, 4) if strategy == "gather" else (1, 2)  # a ring's waves only save memory
+        counts = (1, 2, 4, 8) if strategy == "gather" else (1, 2)  # a ring's waves only save memory
         return [Tactic(strategy, 1, grain * group) for grain in _grains(load.kv_heads, counts)]
     heads = -(-load.heads // degree)
     tactics = []
@@ -122,8 +130,6 @@ def _tactics(load: Load, strategy: str, split_queries: bool) -> list[Tactic]:
         if load.shifts <= 1:  # in a longer ring, the first and last head exchanges count for little
             inner_grains = [grain for grain in _grains(heads - 2, (1, 2)) if grain > 1]
             tactics += [Tactic(strategy, degree, grain, split, taper=True) for grain in inner_grains]
-        if split_queries and load.is_full and not load.shifts:
-            tactics.append(Tactic(strategy, degree, 1, split, lead=True))
     return tactics
 
 

@@ -17,14 +17,15 @@ class Hardware(NamedTuple):
     memory_bandwidth: float  # bytes per second
     processors: int  # query tiles computed at once
     ramp: float  # device seconds that a kernel call loses at its start and end
+    all_to_all_share: float  # of the device, which NCCL takes for an all-to-all that starts between two kernels
     kernel_call: float  # host seconds
     copy: float  # of a pack, an unpack or a merge
     message: float
 
 
 # An H100 in a slow host, as measured in replay.
-GPU = Hardware(720e12, 2.7e12, processors=132, ramp=8e-6, kernel_call=70e-6, copy=18e-6, message=60e-6)
-CPU = Hardware(100e9, 10e9, processors=1, ramp=0.0, kernel_call=100e-6, copy=50e-6, message=200e-6)
+GPU = Hardware(720e12, 2.7e12, 132, ramp=12e-6, all_to_all_share=0.2, kernel_call=80e-6, copy=22e-6, message=60e-6)
+CPU = Hardware(100e9, 10e9, 1, ramp=0.0, all_to_all_share=0.0, kernel_call=100e-6, copy=50e-6, message=200e-6)
 
 _TILE_ROWS = 128
 _IDLE_SM_COST = 0.6  # attention is bound by power, so busy SMs clock higher while others idle
@@ -70,25 +71,33 @@ class Pricer(NamedTuple):
 
     def _play(self, steps: list[Step]) -> Price:
         hardware = self.machine.hardware
-        # On two streams the next kernel fills a last round, so all count as one.
-        shared_tiles = sum(map(_tiles, steps)) if any(step.stream == SIDE for step in steps) else 0
-        device = link = host = attention = 0.0
+        # On two streams the next kernel fills a last round, so all count as one, and NCCL gets only the spare SMs.
+        has_two_streams = any(step.stream == SIDE for step in steps)
+        shared_tiles = sum(map(_tiles, steps)) if has_two_streams else 0
+        device = link = host = attention = 0.0  # until when the first two are busy, and totals of the others
+        streams = [0.0, 0.0]  # when each has done its steps so far
         arrivals: dict[Buffer, float] = {}
         for step in steps:
+            stream = step.stream
             if isinstance(step, Send):
-                link = arrivals[step.received] = max(link, device) + self._link_seconds(step)
+                seconds = self._link_seconds(step)
+                link = arrivals[step.received] = max(link, streams[stream]) + seconds
+                if step.reach.dense and not has_two_streams:
+                    device += seconds * hardware.all_to_all_share
                 host += hardware.message
             elif isinstance(step, kinds.Wait):
-                device = max(device, arrivals[step.received])
+                streams[stream] = max(streams[stream], arrivals[step.received])
+            elif isinstance(step, kinds.CatchUp):
+                streams[stream] = max(streams)
             elif tiles := _tiles(step):
                 seconds = self._attention_seconds(step, shared_tiles or tiles)
+                device = streams[stream] = max(device, streams[stream]) + seconds + hardware.ramp
                 attention += seconds
-                device += seconds + hardware.ramp
                 host += hardware.kernel_call
             elif moved := _bytes_moved(step):
-                device += moved / hardware.memory_bandwidth
+                device = streams[stream] = max(device, streams[stream]) + moved / hardware.memory_bandwidth
                 host += hardware.copy
-        return Price(device, host, attention)
+        return Price(max(streams), host, attention)
 
     def _attention_seconds(self, step: Step, tiles: int) -> float:
         details, hardware = self.details, self.machine.hardware

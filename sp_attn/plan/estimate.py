@@ -39,6 +39,7 @@ class Estimate:
         priced = [self._priced([share for share in shares if share != IDLE]) for shares in members]
         price, self._draft = max(priced, key=lambda pair: pair[0].seconds)
         self.seconds = price.seconds
+        self.host_seconds = price.host
         self.attention_seconds = price.attention
 
     @cached_property

@@ -29,8 +29,6 @@ def deal_heads(heads: int, kv_heads: int, tactic: Tactic) -> tuple[tuple[Share, 
     else:
         runs = [(start * degree, stop * degree) for start, stop in split_evenly(heads, degree)]
     dealt = [_in_wave_order(_shares(run, group, tactic)) for run in runs]
-    if tactic.lead:
-        dealt = [_with_first_halved(shares, degree) for shares in dealt]
     waves = max(map(len, dealt))
     return tuple((*shares, *[IDLE] * (waves - len(shares))) for shares in dealt)
 
@@ -53,14 +51,6 @@ def _shares(units: Range, group: int, tactic: Tactic) -> list[Share]:
             shares.append(Share((head, head + 1), (head // group, head // group + 1), part))
             start += span(part)
     return shares
-
-
-def _with_first_halved(shares: list[Share], degree: int) -> list[Share]:
-    if not shares or shares[0].part is not None or degree == 1:
-        return shares
-    first_half = shares[0]._replace(part=(0, degree // 2))
-    second_half = shares[0]._replace(part=(degree // 2, degree), brings_kv=False)
-    return [first_half, second_half, *shares[1:]]
 
 
 def _in_wave_order(shares: list[Share]) -> list[Share]:

@@ -46,7 +46,6 @@ class Tactic(NamedTuple):
     heads_per_wave: int  # the grain of the pipeline
     split_queries: bool = True  # share out heads that do not divide by their queries
     taper: bool = False  # one head in the first wave and in the last, whose transfers nothing hides
-    lead: bool = False  # the first wave has only half of its queries, so that attention starts sooner
 
 
 def strategy_label(strategy: str, degree: int | None) -> str:

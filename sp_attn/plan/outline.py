@@ -142,7 +142,7 @@ class Outline:
         sends = pieces
         if not load.is_full:  # each stage then takes other rows, and so a pack of its own
             sends = tuple(piece._replace(rows=((number, number + count(piece.rows)),)) for piece in pieces)
-        route = Route(sends, pieces, keys, 0, kv_heads, Reach(load.ranks))
+        route = Route(sends, pieces, keys, 0, kv_heads, Reach(load.ranks, dense=tactic.strategy == "gather"))
         return Stage(route, ((0, keys),), self._blocks(rows, keys))
 
     def _blocks(self, rows: int, keys: int) -> tuple[Block, ...]:

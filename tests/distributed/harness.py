@@ -70,11 +70,11 @@ class Case:
 
 
 @contextmanager
-def forced_grain(heads_per_wave, split_queries, taper=False, lead=False):
+def forced_grain(heads_per_wave, split_queries, taper=False):
     """The cost model pipelines only large calls; tests need it on small ones."""
 
     def tactics(load, strategy, _):
-        return [Tactic(strategy, load.degree, heads_per_wave, split_queries, taper, lead)]
+        return [Tactic(strategy, load.degree, heads_per_wave, split_queries, taper)]
 
     forget_calls()
     remembers_nothing = choose._remembered_best.__wrapped__

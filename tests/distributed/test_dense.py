@@ -193,11 +193,3 @@ def test_many_short_documents_on_a_kernel_of_single_blocks(device, strategy):
     holes = (torch.arange(32 * SIZE) % 5 > 0).unsqueeze(0)
     options = {"causal": True, "backend": "reference", **strategy}
     check(Case(Layout.zigzag(32 * SIZE), options, documents=documents, key_mask=holes), device)
-
-
-@pytest.mark.parametrize("heads", [(3, 3), (8, 2)], ids=str)
-def test_a_first_wave_of_half_the_queries(device, heads):
-    check(
-        Case(Layout.contiguous(9 * SIZE + 1), {"strategy": "ulysses"}, heads=heads, grain=(1, True, False, True)),
-        device,
-    )

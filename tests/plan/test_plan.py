@@ -41,7 +41,7 @@ def random_problem(rng, size):
 
 def random_tactic(rng, problem):
     strategy, degree = rng.choice(strategies(problem.queries.size))
-    flags = {"split_queries": rng.random() < 0.7, "taper": rng.random() < 0.3, "lead": rng.random() < 0.2}
+    flags = {"split_queries": rng.random() < 0.7, "taper": rng.random() < 0.3}
     return Tactic(strategy, degree, rng.choice([1, 2, problem.heads]), **flags)
 
 

@@ -127,7 +127,7 @@ def test_no_buffer_is_read_early_or_freed_early_on_any_stream(seed):
     details = random_details(rng, problem)
     tactic = random_tactic(rng, problem)
     if tactic.strategy == "ulysses" and problem.queries == problem.keys and rng.random() < 0.3:
-        tactic = tactic._replace(split_queries=False, lead=False)
+        tactic = tactic._replace(split_queries=False)
         details = details._replace(sparse_share=0.5, has_gate=rng.random() < 0.5, mask_heads=None, has_sinks=False)
     all_passes = [draft_passes(build_plan(problem, tactic, rank), details).completed() for rank in range(size)]
     for passes in all_passes:

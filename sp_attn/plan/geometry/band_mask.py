@@ -133,8 +133,11 @@ class BandMask:
     @cached_property
     def _work_before_boundary(self) -> dict[int, int]:
         lengths = [stop - start for start, stop in pairwise(self.documents)]
-        area = {length: self._band_area(length, length, 0) for length in set(lengths)}
-        return dict(zip(self.documents, accumulate(map(area.__getitem__, lengths), initial=0), strict=False))
+        if (self.left, self.right) == CAUSAL:  # the usual case, spelled out since documents may be many
+            areas = [length * (length + 1) // 2 for length in lengths]
+        else:
+            areas = [self._band_area(length, length, 0) for length in lengths]
+        return dict(zip(self.documents, accumulate(areas, initial=0), strict=False))
 
     def _band_area(self, rows: int, keys: int, diagonal: int) -> int:
         area = rows * keys if self.right < 0 else _clamped_sum(diagonal + self.right + 1, rows, keys)

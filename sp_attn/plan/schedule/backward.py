@@ -72,7 +72,7 @@ class _BackwardWriter:
         waves = self.plan.waves
         order = list(reversed(range(len(waves))))
         inbound = Inbound(self.writer, self.plan, {"out": self.dout}, prefix="d")
-        inbound.start({index: [route] for index in order if (route := waves[index].output)})
+        inbound.pack({index: [route] for index in order if (route := waves[index].output)})
         gradients, added = self._allocate_gradients()
         # Ahead by a wave, K/V arrive behind the wave before, and their gradients return behind the next.
         ahead = int(prefetches_a_wave_ahead(self.plan))

@@ -91,7 +91,7 @@ class DenseWork(WaveWork):
         self._name_after(stage, number)
         out = writer.tensor("out", span(call.rows), q.shape[2])
         lse = writer.lse(span(call.rows), q.shape[2])
-        writer.add(Attend(call, q, kv["k"], kv["v"], key_mask, out, lse, writer.transfers_in_flight > 0))
+        writer.add(Attend(call, q, kv["k"], kv["v"], key_mask, out, lse, writer.shares_the_device))
         return Attended(out, lse)
 
     def backward(self, dout: Buffer, saved: Operands, gradients: dict[str, GradientSum]) -> None:
@@ -113,7 +113,7 @@ class DenseWork(WaveWork):
                 self._name_after(stage, number)
                 dq = writer.tensor("q", span(call.rows), q.shape[2], "d")
                 dk, dv = (writer.tensor(name, span(call.keys), kv[name].shape[2], "d") for name in _KV)
-                beside_transfer = writer.transfers_in_flight > 0
+                beside_transfer = writer.shares_the_device
                 writer.add(
                     AttendBackward(call, dout, q, kv["k"], kv["v"], out, lse, key_mask, dq, dk, dv, beside_transfer)
                 )

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sp_attn.plan.model import Details, Plan
 from sp_attn.plan.schedule import transfers
-from sp_attn.plan.schedule.steps import MAIN, Buffer, GatherMask, Operands, Schedule
+from sp_attn.plan.schedule.steps import MAIN, SIDE, Buffer, CatchUp, GatherMask, Operands, Schedule
 from sp_attn.plan.schedule.transfers import Transfer
 from sp_attn.plan.schedule.waves import (
     WAVES_AHEAD,
@@ -18,6 +18,9 @@ from sp_attn.plan.schedule.waves import (
 )
 from sp_attn.plan.schedule.work import Extras, WaveResult, WaveWork
 from sp_attn.plan.schedule.writer import Writer
+
+DEFER = True
+INPUTS_FIRST = True
 
 
 class ForwardPass(NamedTuple):
@@ -72,19 +75,30 @@ class _ForwardWriter:
         writer, waves = self.writer, self.plan.waves
         streams = self._streams()
         inbound = Inbound(writer, self.plan, travelling(self.inputs))
-        inbound.start({index: wave.inputs for index, wave in enumerate(waves)}, streams)
+        # On two streams, the second wave leaves just after the first kernel has started. If it left before, NCCL
+        # would hold more SMs than it needs, and the kernel's share of work for those would start late.
+        defers_second = SIDE in streams and DEFER
+        inbound.pack(dict(enumerate(wave.inputs for wave in waves)), streams, send=1 if defers_second else WAVES_AHEAD)
         ahead = int(prefetches_a_wave_ahead(self.plan))
         leaving: list[list[Transfer]] = []  # by wave
         for index in range(len(waves)):
             writer.stream = streams[index]
             while len(self.works) <= min(index + ahead, len(waves) - 1):
                 self._open_wave(inbound.receive(len(self.works)))
-            if (earlier := index - WAVES_AHEAD) >= 0:
-                # Its results left before this wave's inputs did, so waiting costs nothing, and frees them.
-                leaving[earlier] = [transfers.wait(writer, transfer) for transfer in leaving[earlier]]
+            if defers_second and index == 0:
+                with writer.on(SIDE):
+                    writer.add(CatchUp())
             self.results.append(self.works[index].forward())
+            if defers_second and index == 0:
+                with writer.on(SIDE):
+                    inbound.send_next()
+            if (earlier := index - WAVES_AHEAD) >= 0:  # they have long arrived, and waiting frees what was sent
+                leaving[earlier] = [transfers.wait(writer, transfer) for transfer in leaving[earlier]]
+            if INPUTS_FIRST:
+                inbound.send_next()
             leaving.append(self._send_results(index))
-            inbound.send_next()
+            if not INPUTS_FIRST:
+                inbound.send_next()
         return self._collect([transfer for of_wave in leaving for transfer in of_wave])
 
     def _send_results(self, index: int) -> list[Transfer]:

@@ -86,7 +86,7 @@ def _with_frees(steps: list[Step], outliving: set[Buffer]) -> list[Step]:
         for x in made:
             owner.setdefault(x, step.stream)
             names[x.memory].append(x)
-        for x in (*step.reads(), *step.updates(), *made):
+        for x in step.uses() + made:
             last_use[step.stream][x.memory] = index
     done_after: dict[int, list[Buffer]] = defaultdict(list)
     for memory in names:
@@ -104,7 +104,7 @@ def _with_frees(steps: list[Step], outliving: set[Buffer]) -> list[Step]:
         elif isinstance(step, Await):
             awaited[step.stream] = signalled_at[step.event]
         done += done_after.get(index, ())
-        if safe := [x for x in done if last_use[1 - owner[x]].get(x, -1) <= awaited[owner[x]]]:
+        if done and (safe := [x for x in done if last_use[1 - owner[x]].get(x, -1) <= awaited[owner[x]]]):
             result.append(Free(tuple(name for x in safe for name in names[x]), stream=step.stream))
             done = [x for x in done if x not in safe]
     return result

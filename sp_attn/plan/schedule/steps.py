@@ -58,6 +58,10 @@ class Step:
     def makes(self) -> list[Buffer]:
         return self._buffers(self.MAKES)
 
+    def uses(self) -> list[Buffer]:
+        """All that must exist before it."""
+        return self._buffers(self.READS + self.UPDATES)
+
     def _buffers(self, fields: tuple[str, ...]) -> list[Buffer]:
         found: list[Buffer] = []
         for name in fields:

@@ -68,20 +68,24 @@ class Inbound:
         self._unsent: list[int] = []
         self._transfers: dict[int, list[Transfer]] = {}
 
-    def start(self, routes: dict[int, Sequence[Route]], streams: Sequence[int] | None = None) -> None:
-        """`routes` has the waves in the order in which they run."""
+    def pack(
+        self, routes: dict[int, Sequence[Route]], streams: Sequence[int] | None = None, send: int = WAVES_AHEAD
+    ) -> None:
+        """`routes` has the waves in the order in which they run. The first `send` of them leave at once."""
         writer = self._writer
         for turn, (wave, of_wave) in enumerate(routes.items()):
             writer.stream = streams[wave] if streams else MAIN
             writer.suffix = label_of(self._plan, wave)
             self._transfers[wave] = [transfers.pack(writer, route, self._sources, self._prefix) for route in of_wave]
             self._unsent.append(wave)
-            if turn < WAVES_AHEAD:
+            writer.transfers_to_come += _travelling_count(self._transfers[wave])
+            if turn < send:
                 self.send_next()
 
     def send_next(self) -> None:
         if self._unsent:
             wave = self._unsent.pop(0)
+            self._writer.transfers_to_come -= _travelling_count(self._transfers[wave])
             self._writer.suffix = label_of(self._plan, wave)
             self._transfers[wave] = [transfers.send(self._writer, packed) for packed in self._transfers[wave]]
 
@@ -91,3 +95,7 @@ class Inbound:
         for transfer in self._transfers.pop(wave):
             arrived |= transfers.receive(self._writer, transfer, self._prefix)
         return arrived
+
+
+def _travelling_count(packed: list[Transfer]) -> int:
+    return sum(not transfer.route.is_local for transfer in packed)

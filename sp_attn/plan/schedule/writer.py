@@ -1,5 +1,8 @@
 """Writing steps down one after another, and naming the buffers that they make."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from sp_attn.plan.geometry.ranges import Range, span
 from sp_attn.plan.model import Details
 from sp_attn.plan.schedule.steps import MAIN, Allocate, AsRows, Buffer, Cast, Slice, Step
@@ -14,13 +17,25 @@ class Writer:
         self.stream = MAIN
         self.suffix = ""
         self.transfers_in_flight = 0
+        self.transfers_to_come = 0  # packed, and held back
         self.sum_itemsize = max(details.itemsize, 4)  # sums and LSEs are in fp32, or in fp64 for fp64 inputs
         self.dims = dict.fromkeys(("q", "k", "gate"), details.head_dim)
         self.dims.update(v=details.value_dim, out=details.value_dim, lse=1)
 
+    @property
+    def shares_the_device(self) -> bool:
+        """Whether a kernel that comes now may run beside a transfer."""
+        return self.transfers_in_flight > 0 or self.transfers_to_come > 0
+
     def add(self, step: Step) -> None:
         step.stream = self.stream
         self.steps.append(step)
+
+    @contextmanager
+    def on(self, stream: int) -> Iterator[None]:
+        before, self.stream = self.stream, stream
+        yield
+        self.stream = before
 
     def buffer(self, name: str, shape: tuple[int, ...], itemsize: int | None = None) -> Buffer:
         """Only a name and a shape: a step must make it."""
