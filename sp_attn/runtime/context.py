@@ -1,7 +1,6 @@
 """What steps are bound to, and what they work on when they run."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from sp_attn.backends.select import Selection
 from sp_attn.comm.group import Group
 from sp_attn.features.video_sparse import VideoSparse
 from sp_attn.plan.schedule.steps import Buffer
+from sp_attn.support.devices import quick_allocator
 from sp_attn.support.dtypes import accumulation_dtype
 
 
@@ -31,7 +31,7 @@ class Setup(NamedTuple):
         return dtype if buffer.itemsize == dtype.itemsize else accumulation_dtype(dtype)
 
     def allocator(self, buffer: Buffer) -> Callable[[], Tensor]:
-        return partial(torch.empty, buffer.shape, dtype=self.dtype_of(buffer), device=self.params.device)
+        return quick_allocator(buffer.shape, self.dtype_of(buffer), self.params.device)
 
 
 class Context(NamedTuple):

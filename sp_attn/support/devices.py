@@ -1,6 +1,8 @@
-"""Facts about a device."""
+"""Facts about a device, and the private shortcuts that a short call needs to reach it in time."""
 
-from functools import cache
+import math
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,3 +26,11 @@ def is_capturing(x: Any) -> bool:
 def current_stream_handle(device_index: int) -> int:
     """`torch.cuda.current_stream(device_index).cuda_stream`, which takes twenty times as long."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def quick_allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """`torch.empty` with these arguments. On a GPU, which must be the current one, it is the call that Inductor uses."""
+    if device.type != "cuda":
+        return partial(torch.empty, shape, dtype=dtype, device=device)
+    strides = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
+    return partial(torch._C._dynamo.guards._empty_strided_cuda, tuple(shape), strides, dtype)
