@@ -17,9 +17,11 @@ _CAPTURED: set["PerStream"] = set()
 
 def upload(values: Sequence | Tensor, device: torch.device, dtype: torch.dtype = torch.int32) -> Tensor:
     """Copy host values to `device` without waiting for the work queued there."""
-    with torch.inference_mode(False):  # a cached table may later serve a call that needs gradients
-        host = torch.as_tensor(values, dtype=dtype, device="cpu")
-        return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):  # a cached table may later serve a call that needs gradients
+            return upload(values, device, dtype)
+    host = torch.as_tensor(values, dtype=dtype, device="cpu")
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 
 class PerStream(Generic[T]):

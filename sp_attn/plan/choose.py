@@ -12,7 +12,7 @@ from sp_attn.plan.outline import Load, Outline, load_of
 
 _WAVE_COUNTS = (1, 2, 3, 4, 8)
 _CLOSE_ENOUGH = 1.015  # tactics this near the fastest count as equally fast
-_SMALL_HOST_SHARE = 0.25
+_SMALL_HOST_SHARE = 0.35
 _GATHER_LIMIT = 2 * 2**30  # bytes of K/V that `auto` lets gather hold; ring needs only two blocks
 
 Strategy = tuple[str, int]  # its name, and the degree
@@ -108,10 +108,13 @@ def _best(strategy: str, load: Load, setting: Setting, has_rivals: bool) -> Cand
 
 
 def _preference(estimate: Estimate) -> tuple[float, int, float]:
-    """Among tactics of about one speed: one that leaves the host time for the rest of the model, and then the finest,
-    which needs the least memory."""
-    host_share = max(estimate.host_seconds / estimate.seconds, _SMALL_HOST_SHARE)
-    return host_share, estimate.tactic.heads_per_wave, estimate.seconds
+    """Among tactics of about one speed the finest wins, as it needs the least memory.
+
+    Around a head exchange it saves little, so there the host must first have time left for the rest of the model.
+    """
+    tactic = estimate.tactic
+    host_share = estimate.host_seconds / estimate.seconds if tactic.degree > 1 else 0.0
+    return max(host_share, _SMALL_HOST_SHARE), tactic.heads_per_wave, estimate.seconds
 
 
 def _tactics(load: Load, strategy: str, split_queries: bool) -> list[Tactic]:

@@ -24,13 +24,13 @@ class Hardware(NamedTuple):
 
 
 # An H100 in a slow host, as measured in replay.
-GPU = Hardware(720e12, 2.7e12, 132, ramp=12e-6, all_to_all_share=0.2, kernel_call=80e-6, copy=22e-6, message=60e-6)
+GPU = Hardware(720e12, 2.7e12, 132, ramp=12e-6, all_to_all_share=0.17, kernel_call=80e-6, copy=22e-6, message=60e-6)
 CPU = Hardware(100e9, 10e9, 1, ramp=0.0, all_to_all_share=0.0, kernel_call=100e-6, copy=50e-6, message=200e-6)
 
 _TILE_ROWS = 128
 _IDLE_SM_COST = 0.6  # attention is bound by power, so busy SMs clock higher while others idle
 BACKWARD_COMPUTE = 3.4  # in forwards: 2.5 times the work, on slower kernels
-BACKWARD_HOST = 4  # in forwards
+BACKWARD_HOST = 2  # in forwards
 
 
 class Machine(NamedTuple):

@@ -32,7 +32,8 @@ class Estimate:
         self.tactic = tactic
         self._outline = outline
         self._details = details
-        self._pricer = Pricer(machine, details, 0, outline.density, equal_tiles=load.is_full or load.shifts > 0)
+        equal_tiles = load.is_full or (load.shifts > 0 and not load.is_fragmented)
+        self._pricer = Pricer(machine, details, 0, outline.density, equal_tiles)
         # Members differ little, so the first and the one with the most waves stand for all.
         dealt = deal_heads(load.heads, load.kv_heads, tactic)
         members = dict.fromkeys([dealt[0], min(dealt, key=lambda shares: shares.count(IDLE))])

@@ -28,8 +28,13 @@ def current_stream_handle(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def spin(cycles: int) -> None:
+    """Keep the current stream, and one thread of the GPU, busy."""
+    torch.cuda._sleep(cycles)
+
+
 def quick_allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-    """`torch.empty` with these arguments. On a GPU, which must be the current one, it is the call that Inductor uses."""
+    """`torch.empty` with these arguments. On the current GPU it is the quicker call that Inductor uses."""
     if device.type != "cuda":
         return partial(torch.empty, shape, dtype=dtype, device=device)
     strides = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))

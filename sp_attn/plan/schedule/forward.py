@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sp_attn.plan.model import Details, Plan
 from sp_attn.plan.schedule import transfers
-from sp_attn.plan.schedule.steps import MAIN, SIDE, Buffer, CatchUp, GatherMask, Operands, Schedule
+from sp_attn.plan.schedule.steps import MAIN, SIDE, Buffer, CatchUp, GatherMask, Operands, Pause, Schedule
 from sp_attn.plan.schedule.transfers import Transfer
 from sp_attn.plan.schedule.waves import (
     WAVES_AHEAD,
@@ -18,9 +18,6 @@ from sp_attn.plan.schedule.waves import (
 )
 from sp_attn.plan.schedule.work import Extras, WaveResult, WaveWork
 from sp_attn.plan.schedule.writer import Writer
-
-DEFER = True
-INPUTS_FIRST = True
 
 
 class ForwardPass(NamedTuple):
@@ -75,31 +72,38 @@ class _ForwardWriter:
         writer, waves = self.writer, self.plan.waves
         streams = self._streams()
         inbound = Inbound(writer, self.plan, travelling(self.inputs))
-        # On two streams, the second wave leaves just after the first kernel has started. If it left before, NCCL
-        # would hold more SMs than it needs, and the kernel's share of work for those would start late.
-        defers_second = SIDE in streams and DEFER
-        inbound.pack(dict(enumerate(wave.inputs for wave in waves)), streams, send=1 if defers_second else WAVES_AHEAD)
+        in_turn = SIDE in streams
+        inbound.pack(dict(enumerate(wave.inputs for wave in waves)), streams, send=1 if in_turn else WAVES_AHEAD)
         ahead = int(prefetches_a_wave_ahead(self.plan))
         leaving: list[list[Transfer]] = []  # by wave
         for index in range(len(waves)):
             writer.stream = streams[index]
             while len(self.works) <= min(index + ahead, len(waves) - 1):
                 self._open_wave(inbound.receive(len(self.works)))
-            if defers_second and index == 0:
-                with writer.on(SIDE):
-                    writer.add(CatchUp())
-            self.results.append(self.works[index].forward())
-            if defers_second and index == 0:
-                with writer.on(SIDE):
-                    inbound.send_next()
-            if (earlier := index - WAVES_AHEAD) >= 0:  # they have long arrived, and waiting frees what was sent
+            if in_turn and index == 0:
+                self._attend_and_then_send_second(inbound)
+            else:
+                self.results.append(self.works[index].forward())
+            if (earlier := index - WAVES_AHEAD) >= 0:  # its results have long arrived, and waiting frees what was sent
                 leaving[earlier] = [transfers.wait(writer, transfer) for transfer in leaving[earlier]]
-            if INPUTS_FIRST:
-                inbound.send_next()
+            inbound.send_next()  # before the results, for which no kernel waits
             leaving.append(self._send_results(index))
-            if not INPUTS_FIRST:
-                inbound.send_next()
         return self._collect([transfer for of_wave in leaving for transfer in of_wave])
+
+    def _attend_and_then_send_second(self, inbound: Inbound) -> None:
+        """The second wave leaves a moment after the first has arrived, so that the first kernel starts before it.
+
+        NCCL then gets only the spare SMs. Otherwise it takes more, and the kernel's work for those starts late.
+        """
+        writer = self.writer
+        writer.stream = SIDE
+        writer.add(CatchUp())
+        writer.stream = MAIN
+        self.results.append(self.works[0].forward())
+        writer.stream = SIDE
+        writer.add(Pause())
+        inbound.send_next()
+        writer.stream = MAIN
 
     def _send_results(self, index: int) -> list[Transfer]:
         writer, route, result = self.writer, self.plan.waves[index].output, self.results[index]

@@ -354,6 +354,11 @@ class CatchUp(Step):
 
 
 @dataclass(slots=True, eq=False)
+class Pause(Step):
+    """Hold this stream for a few microseconds, so that a kernel on the other takes its SMs first."""
+
+
+@dataclass(slots=True, eq=False)
 class Signal(Step):
     """Mark this point of the stream."""
 

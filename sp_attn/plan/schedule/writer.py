@@ -1,8 +1,5 @@
 """Writing steps down one after another, and naming the buffers that they make."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from sp_attn.plan.geometry.ranges import Range, span
 from sp_attn.plan.model import Details
 from sp_attn.plan.schedule.steps import MAIN, Allocate, AsRows, Buffer, Cast, Slice, Step
@@ -30,12 +27,6 @@ class Writer:
     def add(self, step: Step) -> None:
         step.stream = self.stream
         self.steps.append(step)
-
-    @contextmanager
-    def on(self, stream: int) -> Iterator[None]:
-        before, self.stream = self.stream, stream
-        yield
-        self.stream = before
 
     def buffer(self, name: str, shape: tuple[int, ...], itemsize: int | None = None) -> Buffer:
         """Only a name and a shape: a step must make it."""

@@ -4,10 +4,12 @@ from functools import lru_cache
 
 import torch
 
-from sp_attn.plan.schedule.steps import MAIN, SIDE, Await, HandOver, Signal
+from sp_attn.plan.schedule.steps import MAIN, SIDE, Await, HandOver, Pause, Signal
 from sp_attn.runtime.bind import bind
 from sp_attn.runtime.context import Action, Context, Run
-from sp_attn.support.devices import current_stream_handle
+from sp_attn.support.devices import current_stream_handle, spin
+
+PAUSE_CYCLES = 20_000  # about 11 us on an H100
 
 
 @bind.register
@@ -31,6 +33,11 @@ def _await(step: Await, context: Context) -> Action:
             event.wait(run.streams[step.stream])
 
     return wait
+
+
+@bind.register
+def _pause(step: Pause, context: Context) -> Action:
+    return lambda run: spin(PAUSE_CYCLES)
 
 
 @bind.register
