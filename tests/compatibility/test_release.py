@@ -21,6 +21,8 @@ WORKLOAD = ["--workloads", "small", *SHAPE, "--causal", "--window", 32, "--backw
 
 def fields(value, path=""):
     """The path and type of every value in a JSON document. All items of a list share one path."""
+    if path.endswith(".one_device_ms"):  # by kernel, and their timings decide which kernels are listed
+        return fields(list(value.values()), f"{path}.*")
     if isinstance(value, dict):
         return {field for name, item in value.items() for field in fields(item, f"{path}.{name}")}
     if isinstance(value, list):
