@@ -9,7 +9,7 @@ from sp_attn.runtime.bind import bind
 from sp_attn.runtime.context import Action, Context, Run
 from sp_attn.support.devices import current_stream_handle, spin
 
-PAUSE_CYCLES = 20_000  # about 11 us on an H100
+_PAUSE_CYCLES = 10_000  # about 6 us on an H100
 
 
 @bind.register
@@ -37,7 +37,7 @@ def _await(step: Await, context: Context) -> Action:
 
 @bind.register
 def _pause(step: Pause, context: Context) -> Action:
-    return lambda run: spin(PAUSE_CYCLES)
+    return lambda run: spin(_PAUSE_CYCLES)
 
 
 @bind.register
