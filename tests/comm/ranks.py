@@ -38,10 +38,23 @@ class Rank:
             return dist.TCPStore("127.0.0.1", self.address, timeout=timedelta(seconds=LIMIT))
         return dist.FileStore(str(self.address), self.size)
 
-    def init(self):
+    def init(self, bound=False):
         backend, timeout = "nccl" if ON_GPU else "gloo", timedelta(seconds=LIMIT)
+        store, device = self.connect(), self.device if bound and ON_GPU else None
+        dist.init_process_group(
+            backend, store=store, rank=self.number, world_size=self.size, timeout=timeout, device_id=device
+        )
+
+    def start_again(self, bound=False):
+        self.sync()
+        dist.destroy_process_group()
+        self.sync()
         store = self.connect()
-        dist.init_process_group(backend, store=store, rank=self.number, world_size=self.size, timeout=timeout)
+        for key in store.list_keys():  # the backend would dial its old addresses
+            if "sp_attn" not in key:
+                store.delete_key(key)
+        self.sync()
+        self.init(bound)
 
     def attend(self, value=1.0, tag=None, **options):
         """Returns `value` if all ranks pass that. Each rank's share of the result differs, so that a mix shows."""

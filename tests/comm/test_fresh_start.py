@@ -5,32 +5,19 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch.distributed as dist
 
 from tests.comm.ranks import interrupted_after, on_ranks, outcome
 from tests.launching import free_ports, python
-
-
-def start_again(rank):
-    rank.sync()
-    dist.destroy_process_group()
-    rank.sync()
-    store = rank.connect()
-    for key in store.list_keys():  # the backend would dial its old addresses
-        if "sp_attn" not in key:
-            store.delete_key(key)
-    rank.sync()
-    rank.init()
 
 
 def after_only_some_called(rank, first):
     for callers in ([0], [0, 1], [2]):
         if rank.number in callers:
             assert "did not arrive" in outcome(rank.attend, timeout=0.2)
-        start_again(rank)
+        rank.start_again()
     time.sleep(0 if rank.number == first else 0.3)
     results = [outcome(rank.attend, value, timeout=20) for value in (1.0, 2.0)]
-    start_again(rank)
+    rank.start_again()
     return [*results, outcome(rank.attend, 3.0, timeout=20)]
 
 
@@ -44,7 +31,7 @@ def after_a_rank_left_while_waiting(rank):
     if rank.number == 0:
         with interrupted_after(0.3), pytest.raises(KeyboardInterrupt):
             rank.attend()
-    start_again(rank)
+    rank.start_again()
     time.sleep(0.3 * (rank.number == 0))
     return outcome(rank.attend, timeout=20)
 

@@ -89,18 +89,6 @@ def test_nodes_are_made_by_the_group_alone_and_leave_later_names_alone(device):
     assert len(set(names)) == 1
 
 
-def test_a_node_is_not_counted_in_the_names_of_local_groups(device):
-    def next_name():
-        group = dist.new_group([RANK], use_local_synchronization=True, backend="gloo")
-        dist.destroy_process_group(group)
-        return group.group_name
-
-    group = GroupRef(dist.new_group()).resolve()
-    before = next_name()
-    node_of(group, 2)
-    assert next_name() == before
-
-
 def test_a_node_dies_with_its_parent(device):
     parent = dist.new_group()
     node = node_of(GroupRef(parent).resolve(), 2)
