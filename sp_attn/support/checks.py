@@ -5,9 +5,10 @@ import operator
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from fractions import Fraction
 from functools import lru_cache
 from itertools import pairwise
-from numbers import Rational, Real
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -54,7 +55,7 @@ def positive(name: str, value: Any, alternative: str) -> float:
 
 
 def timeout_seconds(timeout: Any) -> float | None:
-    if isinstance(timeout, Rational) and timeout > sys.maxsize:  # as good as for ever, and it fits a float
+    if isinstance(timeout, int | Fraction) and timeout > sys.maxsize:  # as good as for ever, and it fits a float
         timeout = sys.maxsize
     return None if timeout is None else positive("timeout", timeout, "in seconds, or None for the group's")
 

@@ -135,4 +135,4 @@ def _compared(entries: list[Any]) -> Verdict:
 def _file_behind(store: Any) -> str | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    return store.path if isinstance(store, dist.FileStore) else None
+    return store.path if isinstance(store, dist.FileStore) else None  # type: ignore[attr-defined]
