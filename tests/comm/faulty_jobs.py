@@ -73,6 +73,10 @@ def run_rank(job, note):
     dist.all_reduce(ready := torch.ones(1, device=device))
     ready.item()  # no rank is still compiling
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT))  # PyTorch has no public way to shorten it
+    if device.type == "cpu":  # gloo's sends and receives keep the timeout that their group was made with
+        group = dist.new_group(timeout=timedelta(seconds=TIMEOUT))
+        attention = SPAttention(group, strategy=job.strategy, check=job.check)
+        step()
     if dist.get_rank() == job.victim and job.exchange is None:
         fail(job.fault, note)
     started = count()
