@@ -84,7 +84,7 @@ def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Adm
 
 def forget_calls() -> None:
     """Empty the caches, so that the next calls are planned anew."""
-    for cached in (_recall, _with_lengths, programs.prepare):
+    for cached in (_recall, _with_lengths, programs.prepare, programs.prepare_for_cache, programs.prepare_decode):
         cached.cache_clear()
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sp_attn import kv_cache
 from sp_attn.call.admission import Settings, admit
-from sp_attn.call.programs import keeps_kv_home, prepare, prepare_decode
+from sp_attn.call.programs import keeps_kv_home, prepare_decode, prepare_for_cache
 from sp_attn.call.request import Arguments, Request
 from sp_attn.comm import agreement
 from sp_attn.errors import UnsupportedError
@@ -24,8 +24,10 @@ def attend_with_cache(settings: Settings, call: Arguments) -> tuple[Tensor, Tens
         new = admit(settings, group, call, settings.checks(call)).request
         assert new.keys is not None
         request = with_cached_keys(new, call)
-        decodes = keeps_kv_home(request)
-        program = prepare_decode(request, group.rank) if decodes else prepare(request, group.rank).program
+        if keeps_kv_home(request):
+            program = prepare_decode(request, group.rank)
+        else:
+            program = prepare_for_cache(request, group.rank).program
 
         k, v, key_mask = call.k, call.v, _key_mask(call, new.form.mask_heads)
         contents = kv_cache.appended(call.cache, group, new.keys, k, v, key_mask)

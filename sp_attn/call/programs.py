@@ -33,8 +33,7 @@ class Prepared(NamedTuple):
     tactic: Tactic
 
 
-@lru_cache(maxsize=MOST_PROGRAMS)
-def prepare(request: Request, rank: int) -> Prepared:
+def _prepare(request: Request, rank: int) -> Prepared:
     problem, setting = problem_of(request), setting_of(request)
     tactic = choose(problem, setting, _choices(request, problem.queries.size))
     plan = build_plan(problem, tactic, rank)
@@ -48,7 +47,12 @@ def prepare(request: Request, rank: int) -> Prepared:
     return Prepared(Program(passes, _setup(request), partial(_memory_advice, request, tactic)), plan, tactic)
 
 
-@lru_cache(maxsize=8)  # every step has new lengths, which a model's layers share
+prepare = lru_cache(maxsize=MOST_PROGRAMS)(_prepare)
+# With a cache every step has new lengths, which a model's layers share. Those must not push out programs that last.
+prepare_for_cache = lru_cache(maxsize=8)(_prepare)
+
+
+@lru_cache(maxsize=8)
 def prepare_decode(request: Request, rank: int) -> Program:
     passes = draft_decode(build_decode_plan(problem_of(request), rank), setting_of(request).details)
     return Program(passes.completed(), _setup(request), lambda: _DECODE_ADVICE)

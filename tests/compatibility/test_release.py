@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from sp_attn import Link, Links
 from tests.launching import ON_CPU, python, torchrun
@@ -134,3 +135,18 @@ def test_a_stored_replay_is_plotted(command, tmp_path, monkeypatch):
     picture = tmp_path / "replay.svg"
     assert command("benchmarks.replay", "plot", DATA / "replay-time.json", picture)[0] == 0
     assert "sp_attn auto" in picture.read_text()
+
+
+def test_modules_and_layouts_that_the_release_pickled_still_work():
+    saved = torch.load(DATA / "objects.pt", weights_only=False)
+    q = torch.zeros(1, 8, 1, 8)
+    v = torch.arange(8.0).view(1, 8, 1, 1).expand_as(q)
+    windowed = saved["causal"](q, q, v, saved["layout"])
+    torch.testing.assert_close(windowed[0, :, 0, 0], torch.tensor([0, 0.5, 1, 1.5, 2.5, 3.5, 4.5, 5.5]))
+    torch.testing.assert_close(saved["skipping"](q, q, v), torch.full_like(q, 3.5))
+    torch.testing.assert_close(saved["sparse"](q, q, v), torch.full_like(q, 7.0))  # two branches, each the mean
+
+
+def test_a_cache_that_the_release_pickled_is_refused_as_it_names_no_rank():
+    with pytest.raises(ValueError, match="fill a new cache"):
+        torch.load(DATA / "cache-unversioned.pt", weights_only=False)

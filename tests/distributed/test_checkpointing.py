@@ -111,9 +111,10 @@ def test_an_edit_before_the_backward_has_one_outcome_on_all_ranks(device, strate
 
 
 @every_strategy
-def test_an_output_may_be_edited_under_autograd_on_all_ranks_or_on_none(device, strategy):
-    attention, layout = SPAttention(causal=True, check=False, **strategy), Layout.contiguous(4 * SIZE)
-    q, k, v = (layout.shard(x).requires_grad_() for x in counting_inputs(4 * SIZE, device))
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_output_may_be_edited_under_autograd_on_all_ranks_or_on_none(device, strategy, layout):
+    attention, layout = SPAttention(causal=True, check=False, **strategy), LAYOUTS[layout]()
+    q, k, v = (layout.shard(x).requires_grad_() for x in counting_inputs(layout.seq_len, device))
     found = outcomes(lambda: attention(q, k, v, layout).mul_(2).sum().backward())
     assert found in (["finished"] * SIZE, ["refused"] * SIZE)
 
