@@ -38,4 +38,5 @@ def quick_allocator(shape: tuple[int, ...], dtype: torch.dtype, device: torch.de
     if device.type != "cuda":
         return partial(torch.empty, shape, dtype=dtype, device=device)
     strides = tuple(math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape)))
-    return partial(torch._C._dynamo.guards._empty_strided_cuda, tuple(shape), strides, dtype)
+    guards: Any = torch._C._dynamo.guards  # the type stubs lack it
+    return partial(guards._empty_strided_cuda, tuple(shape), strides, dtype)

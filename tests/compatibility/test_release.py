@@ -1,6 +1,6 @@
-"""Programs, commands and files of release 0.1.0 (commit de53866) keep working. These tests pass on that commit too.
+"""Programs, commands and files of release 0.1.0 (commit de53866) keep working. All but the last pass on that commit too.
 
-It wrote the JSON files in `data/` on a CPU, by commands like those below. Their timings mean nothing.
+It wrote the two pickles and the JSON files in `data/` on a CPU, by commands like those below. Their timings mean nothing.
 """
 
 import json

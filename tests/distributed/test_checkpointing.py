@@ -81,6 +81,7 @@ LAYOUTS = {
     "zigzag": lambda: Layout.zigzag(4 * SIZE),
     "contiguous": lambda: Layout.contiguous(4 * SIZE),
     "an_empty_rank": lambda: Layout.from_lengths([0] + [4] * (SIZE - 1)),
+    "a_rank_of_one_token": lambda: Layout.from_lengths([1] + [4] * (SIZE - 1)),
     "joint": lambda: Layout.concat(Layout.replicated(1), Layout.contiguous(4 * SIZE)),
 }
 
