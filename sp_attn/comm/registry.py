@@ -14,6 +14,11 @@ def find(name: str) -> dist.ProcessGroup:
     return _c10d._resolve_process_group(name)
 
 
+def is_registered(handle: dist.ProcessGroup) -> bool:
+    """A group that was built by hand is not. PyTorch then cannot look up its peers or its backend."""
+    return handle in _c10d._world.pg_group_ranks
+
+
 def timeout_of(handle: dist.ProcessGroup) -> timedelta:
     for device in handle._device_types:
         options = getattr(handle._get_backend(device), "options", None)

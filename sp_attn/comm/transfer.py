@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from sp_attn.comm import registry
 from sp_attn.comm.group import Group
 from sp_attn.comm.subgroups import node_of
 from sp_attn.plan.model import Reach
@@ -46,7 +47,7 @@ class Exchange:
     def _smallest_group(self, group: Group) -> Group:
         """A communicator that spans nodes gets few channels to each peer, even to those inside the node."""
         for ranks in (group.row_size, self._ranks_per_node):
-            if ranks and ranks % self._reach.ranks == 0:
+            if ranks and ranks % self._reach.ranks == 0 and registry.is_registered(group.owner()):
                 return node_of(group, ranks)
         return group
 
@@ -98,12 +99,9 @@ def _sends_to_peers(handle: dist.ProcessGroup, device: torch.device) -> bool:
     """Whether a group has point-to-point calls on this device. All of its ranks ask together the first time."""
     known = _SENDS_TO_PEERS.setdefault(handle, {})
     if device not in known:
-        try:
-            backends = dist.get_backend_config(handle)
-        except ValueError:  # built by hand; PyTorch cannot look up its peers
-            known[device] = False
-        else:
-            known[device] = device.type == "cpu" or f"{device.type}:gloo" not in backends
+        known[device] = registry.is_registered(handle) and (
+            device.type == "cpu" or f"{device.type}:gloo" not in dist.get_backend_config(handle)
+        )
         if known[device] and device.type != "cpu":
             # NCCL makes a communicator at its first use, which needs every rank, even those with nothing to send.
             dist.all_reduce(torch.zeros(1, device=device), group=handle)

@@ -1,6 +1,7 @@
-"""Programs, commands and files of release 0.1.0 (commit de53866) keep working. All but the last pass on that commit too.
+"""Programs, commands and files of release 0.1.0 (commit de53866) keep working.
 
-It wrote the two pickles and the JSON files in `data/` on a CPU, by commands like those below. Their timings mean nothing.
+These tests pass on that commit too, but for the refusal of its cache. It wrote `objects.pt`, `cache-unversioned.pt`
+and the JSON files in `data/` on a CPU, the latter by commands like those below. Their timings mean nothing.
 """
 
 import json

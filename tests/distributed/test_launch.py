@@ -10,7 +10,7 @@ CORE = "test_random.py or any_length or any_head_count or subset"
 ON_CPU_ONLY = {
     3: f"{CORE} or test_layouts.py or test_cache.py or test_video_sparse.py or lengths_are_exchanged",
     6: CORE,
-    8: f"{CORE} or test_known_failures.py or a_grid_that_does_not_divide or error_does_not_grow",
+    8: f"{CORE} or test_known_failures.py or a_grid_that_does_not_divide or error_does_not_grow or inside_a_node",
 }
 
 

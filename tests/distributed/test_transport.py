@@ -7,8 +7,18 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from sp_attn import Layout, Links
-from tests.distributed.harness import RANK, SIZE, Case, check, host_group, needs_ranks
+from sp_attn import Layout, Links, SPAttention
+from tests.distributed.harness import (
+    ON_GPU,
+    RANK,
+    SIZE,
+    Case,
+    assert_values,
+    check,
+    counting_inputs,
+    host_group,
+    needs_ranks,
+)
 from tests.distributed.wrapping import LENGTH
 
 pytestmark = needs_ranks(4, 8)
@@ -88,3 +98,14 @@ def test_a_team_that_is_a_row_of_a_mesh_uses_the_rows_communicator(device):
     ):
         check(case, device)
     assert {call.kwargs["group"] for call in all_to_all.call_args_list} == {mesh.get_group(1)}
+
+
+@pytest.mark.skipif(ON_GPU, reason="a gloo group is the same on every device")
+def test_a_group_that_was_built_by_hand_takes_all_to_alls(device):
+    store = dist.PrefixStore("by hand", dist.group.WORLD.get_group_store())
+    group = dist.ProcessGroup(store, RANK, SIZE)
+    group._register_backend(device, dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroupGloo(store, RANK, SIZE))
+    layout = Layout.zigzag(LENGTH, group)
+    attention = SPAttention(group, strategy="hybrid", ulysses_degree=2, causal=True, links=Links(ranks_per_node=2))
+    out = attention(*map(layout.shard, counting_inputs(LENGTH, device)), layout)
+    assert_values(out, layout.positions()[:, None, None] / 2)
