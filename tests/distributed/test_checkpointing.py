@@ -86,6 +86,7 @@ LAYOUTS = {
 }
 
 
+@needs_ranks(2)
 @every_strategy
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("edited", ["out", "lse", "q", "v", "key_mask"])
