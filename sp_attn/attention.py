@@ -8,8 +8,9 @@ from torch import Tensor
 
 from sp_attn.call.admission import Settings, admit
 from sp_attn.call.cached import attend_with_cache, with_cached_keys
+from sp_attn.call.eager import attend
 from sp_attn.call.explanation import Explanation, explain
-from sp_attn.call.operator import attend, attend_in_graph
+from sp_attn.call.in_graph import attend_in_graph
 from sp_attn.call.options import Options
 from sp_attn.call.request import Arguments
 from sp_attn.call.traced import recipe_of
@@ -21,6 +22,7 @@ from sp_attn.layout import Layout
 from sp_attn.links import Links
 from sp_attn.support.checks import flag, timeout_seconds
 from sp_attn.support.dtypes import autocast_device, follow_autocast
+from sp_attn.support.tracing import is_recording_a_graph
 
 
 class SPAttention(torch.nn.Module):
@@ -81,7 +83,7 @@ class SPAttention(torch.nn.Module):
         call = Arguments(
             q, k, v, layout, kv_layout, key_mask, cu_seqlens, sinks, gate, cache, timestep, tag, return_lse
         )
-        if not torch.compiler.is_compiling():
+        if not (torch.compiler.is_compiling() or is_recording_a_graph()):
             out, lse = attend(self._settings, call) if cache is None else attend_with_cache(self._settings, call)
         elif cache is None:
             out, lse = attend_in_graph(self._recipe, call)

@@ -57,6 +57,11 @@ def program_for(settings: Settings, group: Group, call: Arguments) -> Program:
     return admitted.program
 
 
+def number_for_backward(settings: Settings, group: Group, call: Arguments) -> int | None:
+    """By which the ranks will name the call just admitted when they check its backward. None if they will not."""
+    return agreement.last_call(group) if group.size > 1 and settings.checks(call) else None
+
+
 def admit(settings: Settings, group: Group, call: Arguments, check: bool) -> Admitted:
     """`check` says whether to compare the call with the other ranks'. Without a layout they meet in any case."""
     if group.size == 1 or not (check or call.layout is None):

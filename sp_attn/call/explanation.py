@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sp_attn.call.programs import keeps_kv_home, prepare, prepare_decode, problem_of, ring_refusal, setting_of
+from sp_attn.call.programs import conditions_of, keeps_kv_home, prepare, prepare_decode, problem_of, ring_refusal
 from sp_attn.call.request import Request
 from sp_attn.plan.build import build_decode_plan
 from sp_attn.plan.choose import estimate, rank_strategies, strategies
@@ -40,7 +40,7 @@ def explain(request: Request, rank: int) -> Explanation:
         return _explain_decode(request, rank)
     program, plan, tactic = prepare(request, rank)
     forward, backward, passed_over = request.selection
-    chosen = estimate(plan.problem, setting_of(request), tactic)
+    chosen = estimate(plan.problem, conditions_of(request), tactic)
     sent, received = _traffic(program.passes.forward, rank)
     calls = sum(isinstance(step, Attend | AttendSparse) for step in program.passes.forward.steps)
     waves, stages = len(plan.waves), len(plan.waves[0].stages)
@@ -79,7 +79,7 @@ def _other_strategies(request: Request, chosen: Estimate) -> list[str]:
     is_named = request.form.options.strategy != "auto"
     why_not = "`strategy` names another" if is_named else "`auto` searches more roughly"
     lines = ["other strategies"]
-    for other in rank_strategies(problem, setting_of(request), others):
+    for other in rank_strategies(problem, conditions_of(request), others):
         seconds = other.estimate.seconds
         verdict = other.objection or ("no faster" if seconds >= chosen.seconds else f"faster, but {why_not}")
         lines.append(f"  {_named(other.tactic)}: {_milliseconds(seconds)}, {verdict}")
@@ -87,13 +87,13 @@ def _other_strategies(request: Request, chosen: Estimate) -> list[str]:
 
 
 def _explain_decode(request: Request, rank: int) -> Explanation:
-    problem, setting = problem_of(request), setting_of(request)
+    problem, conditions = problem_of(request), conditions_of(request)
     backend = request.selection.forward.backend
     passes = prepare_decode(request, rank).passes
     sent, received = _traffic(passes.forward, rank)
     busiest = max(range(problem.keys.size), key=problem.keys.local_lengths.__getitem__)
-    its_passes = draft_decode(build_decode_plan(problem, busiest), setting.details)
-    seconds = Pricer(setting.machine, setting.details, busiest).price(its_passes).seconds
+    its_passes = draft_decode(build_decode_plan(problem, busiest), conditions.details)
+    seconds = Pricer(conditions.machine, conditions.details, busiest).price(its_passes).seconds
     lines = [
         f"strategy   decode on {problem.keys.size} rank(s): all queries meet each rank's cached keys, and no K/V move",
         f"forward    {backend.name}: {backend.label}",

@@ -8,7 +8,7 @@ from sp_attn.backends.base import KernelParams
 from sp_attn.call.compatibility import Trait, conflict
 from sp_attn.call.request import Request, traits
 from sp_attn.plan.build import build_decode_plan, build_plan
-from sp_attn.plan.choose import Setting, Strategy, choose, estimate, rank_strategies, strategies
+from sp_attn.plan.choose import Conditions, Strategy, choose, estimate, rank_strategies, strategies
 from sp_attn.plan.cost import CPU, GPU, Machine
 from sp_attn.plan.estimate import Estimate
 from sp_attn.plan.geometry.band_mask import fitted_mask
@@ -34,10 +34,10 @@ class Prepared(NamedTuple):
 
 
 def _prepare(request: Request, rank: int) -> Prepared:
-    problem, setting = problem_of(request), setting_of(request)
-    tactic = choose(problem, setting, _choices(request, problem.queries.size))
+    problem, conditions = problem_of(request), conditions_of(request)
+    tactic = choose(problem, conditions, _choices(request, problem.queries.size))
     plan = build_plan(problem, tactic, rank)
-    passes = draft_passes(plan, setting.details).completed()
+    passes = draft_passes(plan, conditions.details).completed()
     _LOG.debug(
         "rank %d of %d plans %d x %d tokens as %s on %s: %d wave(s) of %d stage(s), %d steps",
         *(rank, problem.queries.size, problem.queries.length, problem.keys.length),
@@ -54,7 +54,7 @@ prepare_for_cache = lru_cache(maxsize=8)(_prepare)
 
 @lru_cache(maxsize=8)
 def prepare_decode(request: Request, rank: int) -> Program:
-    passes = draft_decode(build_decode_plan(problem_of(request), rank), setting_of(request).details)
+    passes = draft_decode(build_decode_plan(problem_of(request), rank), conditions_of(request).details)
     return Program(passes.completed(), _setup(request), lambda: _DECODE_ADVICE)
 
 
@@ -92,7 +92,7 @@ def problem_of(request: Request) -> Problem:
     return Problem(queries, keys, mask, form.heads, form.kv_heads)
 
 
-def setting_of(request: Request) -> Setting:
+def conditions_of(request: Request) -> Conditions:
     form, sparse = request.form, request.form.options.sparse
     forward, backward, _ = request.selection
     details = Details(
@@ -112,7 +112,7 @@ def setting_of(request: Request) -> Setting:
     )
     machine = Machine(CPU if form.device.type == "cpu" else GPU, form.options.links)
     # Skip-softmax and sparse attention decide by whole query tiles, so a head's queries stay together.
-    return Setting(details, machine, split_queries=not (form.skipping or sparse))
+    return Conditions(details, machine, split_queries=not (form.skipping or sparse))
 
 
 def ring_refusal(request: Request, size: int) -> str | None:
@@ -147,9 +147,9 @@ def _setup(request: Request) -> Setup:
 
 
 def _memory_advice(request: Request, tactic: Tactic) -> str:
-    problem, setting = problem_of(request), setting_of(request)
-    size, failed = problem.queries.size, estimate(problem, setting, tactic)
-    others = [] if size == 1 or ring_refusal(request, size) else rank_strategies(problem, setting, strategies(size))
+    problem, conditions = problem_of(request), conditions_of(request)
+    size, failed = problem.queries.size, estimate(problem, conditions, tactic)
+    others = [] if size == 1 or ring_refusal(request, size) else rank_strategies(problem, conditions, strategies(size))
     smaller = [other.estimate for other in others if other.estimate.peak_bytes < _CLEARLY_LESS * failed.peak_bytes]
     smaller.sort(key=lambda other: other.peak_bytes)
     remedy = f"No other strategy would need less; {_SMALLER_CALL}"

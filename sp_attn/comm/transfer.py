@@ -12,11 +12,10 @@ from sp_attn.comm import registry
 from sp_attn.comm.group import Group
 from sp_attn.comm.subgroups import node_of
 from sp_attn.plan.model import Reach
+from sp_attn.plan.schedule.steps import Sizes
 
 _TAG = 0x5BA7  # keeps our point-to-point messages apart from the user's, where the backend has tags
 _SENDS_TO_PEERS: WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, bool]] = WeakKeyDictionary()
-
-Sizes = Sequence[tuple[int, int]]  # (peer, elements), in order of peer
 
 
 class Exchange:
@@ -27,8 +26,8 @@ class Exchange:
     """
 
     def __init__(self, to_peers: Sizes, from_peers: Sizes, reach: Reach, ranks_per_node: int) -> None:
-        self._to_peers = [(peer, elements) for peer, elements in to_peers if elements]
-        self._from_peers = [(peer, elements) for peer, elements in from_peers if elements]
+        self._to_peers = tuple((peer, elements) for peer, elements in to_peers if elements)
+        self._from_peers = tuple((peer, elements) for peer, elements in from_peers if elements)
         self._reach = reach
         self._ranks_per_node = ranks_per_node
         self._splits: dict[tuple[int, int], tuple[list[int], list[int]]] = {}
@@ -76,7 +75,7 @@ class Exchange:
 def all_to_all(group: Group, message: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
     """A whole exchange among all ranks, with so many elements for each. Returns what arrived."""
     received = message.new_empty(sum(receive))
-    exchange = Exchange(list(enumerate(send)), list(enumerate(receive)), Reach(group.size), group.size)
+    exchange = Exchange(tuple(enumerate(send)), tuple(enumerate(receive)), Reach(group.size), group.size)
     for work in exchange.start(group, message, received):
         work.wait()
     return received

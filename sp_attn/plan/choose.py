@@ -18,7 +18,7 @@ _GATHER_LIMIT = 2 * 2**30  # bytes of K/V that `auto` lets gather hold; ring nee
 Strategy = tuple[str, int]  # its name, and the degree
 
 
-class Setting(NamedTuple):
+class Conditions(NamedTuple):
     """All that a choice depends on beside the problem."""
 
     details: Details
@@ -41,62 +41,64 @@ def strategies(size: int) -> list[Strategy]:
     return [("ulysses", size), *hybrids, ("ring", 1), ("gather", 1)]
 
 
-def choose(problem: Problem, setting: Setting, choices: Sequence[Strategy]) -> Tactic:
+def choose(problem: Problem, conditions: Conditions, choices: Sequence[Strategy]) -> Tactic:
     """A search takes milliseconds. So it goes by rounded loads, and is remembered for all problems much like this."""
     if problem.mask.is_fragmented and len(choices) > 1:
         # These are planned anew at every step. Gather then does all that a ring would, unless it needs too much memory.
-        node = setting.machine.links.ranks_per_node
+        node = conditions.machine.links.ranks_per_node
         few = [choice for choice in choices if choice[0] in ("ulysses", "gather") or choice == ("hybrid", node)]
-        found = _search(problem, setting, few, has_rivals=True)
+        found = _search(problem, conditions, few, has_rivals=True)
         if math.inf not in found.values():
             return min(found, key=found.__getitem__)
-    found = _search(problem, setting, choices, has_rivals=len(choices) > 1)
+    found = _search(problem, conditions, choices, has_rivals=len(choices) > 1)
     return min(found, key=found.__getitem__)
 
 
-def _search(problem: Problem, setting: Setting, choices: Sequence[Strategy], has_rivals: bool) -> dict[Tactic, float]:
+def _search(
+    problem: Problem, conditions: Conditions, choices: Sequence[Strategy], has_rivals: bool
+) -> dict[Tactic, float]:
     """The best tactic of each strategy that may win, with its seconds; infinite if there is an objection to it."""
     loads = {degree: load_of(problem, degree, rounded=True) for degree in {degree for _, degree in choices}}
     found: dict[Tactic, float] = {}
     for strategy, degree in choices:
         load = loads[degree].for_gather() if strategy == "gather" else loads[degree]
-        coarsest = _tactics(load, strategy, setting.split_queries)[0]
+        coarsest = _tactics(load, strategy, conditions.split_queries)[0]
         to_beat = min(found.values(), default=math.inf)
-        if least_seconds(load, coarsest, setting.details, setting.machine.hardware) < to_beat:
-            seconds, tactic = _remembered_best(strategy, load, setting, has_rivals)
+        if least_seconds(load, coarsest, conditions.details, conditions.machine.hardware) < to_beat:
+            seconds, tactic = _remembered_best(strategy, load, conditions, has_rivals)
             found[tactic] = seconds
     return found
 
 
-def rank_strategies(problem: Problem, setting: Setting, choices: Sequence[Strategy]) -> list[Candidate]:
+def rank_strategies(problem: Problem, conditions: Conditions, choices: Sequence[Strategy]) -> list[Candidate]:
     """The best tactic of each strategy, for people to read. What `choose` picks comes first."""
-    chosen = choose(problem, setting, choices)
+    chosen = choose(problem, conditions, choices)
     others = [choice for choice in choices if choice != (chosen.strategy, chosen.degree)]
-    losers = [_best(strategy, load_of(problem, degree), setting, has_rivals=True) for strategy, degree in others]
+    losers = [_best(strategy, load_of(problem, degree), conditions, has_rivals=True) for strategy, degree in others]
     losers.sort(key=lambda loser: (loser.objection is not None, loser.estimate.seconds))
-    return [Candidate(estimate(problem, setting, chosen)), *losers]
+    return [Candidate(estimate(problem, conditions, chosen)), *losers]
 
 
-def estimate(problem: Problem, setting: Setting, tactic: Tactic) -> Estimate:
-    outline = Outline(load_of(problem, tactic.degree), setting.machine.links.ranks_per_node)
-    return Estimate(outline, tactic, setting.details, setting.machine)
+def estimate(problem: Problem, conditions: Conditions, tactic: Tactic) -> Estimate:
+    outline = Outline(load_of(problem, tactic.degree), conditions.machine.links.ranks_per_node)
+    return Estimate(outline, tactic, conditions.details, conditions.machine)
 
 
 @lru_cache(maxsize=1024)
-def _remembered_best(strategy: str, load: Load, setting: Setting, has_rivals: bool) -> tuple[float, Tactic]:
-    tactics = _tactics(load, strategy, setting.split_queries)
+def _remembered_best(strategy: str, load: Load, conditions: Conditions, has_rivals: bool) -> tuple[float, Tactic]:
+    tactics = _tactics(load, strategy, conditions.split_queries)
     if not has_rivals and len(tactics) == 1:
         return 0.0, tactics[0]
-    best = _best(strategy, load, setting, has_rivals)
+    best = _best(strategy, load, conditions, has_rivals)
     return math.inf if best.objection else best.estimate.seconds, best.tactic
 
 
-def _best(strategy: str, load: Load, setting: Setting, has_rivals: bool) -> Candidate:
-    details, machine = setting.details, setting.machine
+def _best(strategy: str, load: Load, conditions: Conditions, has_rivals: bool) -> Candidate:
+    details, machine = conditions.details, conditions.machine
     outline = Outline(load, machine.links.ranks_per_node)
     estimates: list[Estimate] = []
     good_enough = math.inf
-    for tactic in _tactics(load, strategy, setting.split_queries):
+    for tactic in _tactics(load, strategy, conditions.split_queries):
         if least_seconds(load, tactic, details, machine.hardware) <= good_enough:
             estimates.append(Estimate(outline, tactic, details, machine))
             good_enough = min(good_enough, estimates[-1].seconds * _CLOSE_ENOUGH)

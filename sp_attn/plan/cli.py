@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from sp_attn.errors import UnsupportedError
 from sp_attn.links import Links
-from sp_attn.plan.choose import Candidate, Setting, rank_strategies, strategies
+from sp_attn.plan.choose import Candidate, Conditions, rank_strategies, strategies
 from sp_attn.plan.cost import GPU, Machine
 from sp_attn.plan.flag_types import link_profile, positive_int
 from sp_attn.plan.geometry import balance, placement
@@ -88,7 +88,7 @@ def _predict(args: argparse.Namespace, ranks: int) -> list[Candidate]:
     details = Details(args.batch, args.head_dim, args.head_dim, itemsize, args.backward, has_streams=True)
     choices = strategies(ranks) if ranks > 1 else [("ulysses", 1)]  # on one rank all are the same call
     problem = Problem(placed, placed, mask, args.heads, args.kv_heads)
-    return rank_strategies(problem, Setting(details, Machine(GPU, args.links)), choices)
+    return rank_strategies(problem, Conditions(details, Machine(GPU, args.links)), choices)
 
 
 def _preamble(args: argparse.Namespace) -> list[str]:

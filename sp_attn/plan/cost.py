@@ -48,7 +48,8 @@ class Price(NamedTuple):
     @property
     def seconds(self) -> float:
         """A soft maximum: a host that only just keeps ahead of the device often does not."""
-        return (self.device**8 + self.host**8) ** (1 / 8)
+        shorter, longer = sorted((self.device, self.host))
+        return longer and longer * (1 + (shorter / longer) ** 8) ** (1 / 8)
 
 
 class Pricer(NamedTuple):

@@ -117,7 +117,9 @@ class Outline:
         part = span(share.part) / tactic.degree if share.part else 1
         rows = max(round(self._rows * part), 1)
         remote_rows = max(round(self._remote_rows * part), 1)
-        own = Stage(None, ((0, self._keys),), self._blocks(rows, self._keys))
+        # Documents that are cut between teams give causal blocks and full ones, which do not share a kernel call.
+        own_calls = 2 if self.load.is_fragmented and stages else 1
+        own = Stage(None, ((0, self._keys),), self._blocks(rows, self._keys, own_calls))
         others = (self._stage(tactic, number, remote_rows, span(share.kv_heads)) for number in range(stages))
         wave = Wave((), None, share.heads, share.kv_heads, ((0, rows),), (own, *others))
         if tactic.degree == 1 == waves:
@@ -143,12 +145,13 @@ class Outline:
         if not load.is_full:  # each stage then takes other rows, and so a pack of its own
             sends = tuple(piece._replace(rows=((number, number + count(piece.rows)),)) for piece in pieces)
         route = Route(sends, pieces, keys, 0, kv_heads, Reach(load.ranks, dense=tactic.strategy == "gather"))
-        return Stage(route, ((0, keys),), self._blocks(rows, keys))
+        # A rank's early and late queries see different amounts of the gathered keys, and so take a call each.
+        sees_unevenly = load.is_fragmented or (tactic.strategy == "gather" and not (load.is_full or load.in_order))
+        return Stage(route, ((0, keys),), self._blocks(rows, keys, 2 if sees_unevenly else 1))
 
-    def _blocks(self, rows: int, keys: int) -> tuple[Block, ...]:
-        """Documents beside a ring take two kernel calls: causal blocks and full ones do not share one."""
-        calls = 2 if self.load.is_fragmented and self.load.shifts and rows > 1 else 1
-        return tuple(Block(start, stop, 0, keys) for start, stop in split_evenly(rows, calls))
+    @staticmethod
+    def _blocks(rows: int, keys: int, calls: int) -> tuple[Block, ...]:
+        return tuple(Block(start, stop, 0, keys) for start, stop in split_evenly(rows, min(calls, rows)))
 
     def _among_team(self, rows: int, heads: Range, kv_heads: Range) -> Route:
         degree = self.load.degree

@@ -1,6 +1,7 @@
 """The one loop that runs a schedule, forward or backward."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -47,6 +48,9 @@ class BoundSchedule:
             for action in self._profiled_actions() if is_profiling() else self._actions:
                 action(run)
         except BaseException:
+            if self._device.type == "cuda":  # the buffers are about to be freed. These waits hold only the stream
+                for work in chain(*run.transfers.values()):
+                    work.wait()
             if self._has_two_streams:
                 streams.recover(run)
             raise

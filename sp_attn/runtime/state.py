@@ -13,14 +13,18 @@ from torch import Tensor
 from sp_attn.plan.schedule.steps import Buffer
 from sp_attn.runtime.program import Program
 
+TICKET_LENGTH = 2
+
 _ALIGNMENT = 128  # bytes
 _PROGRAMS: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
 _NUMBERS: weakref.WeakKeyDictionary[Program, int] = weakref.WeakKeyDictionary()
 _UNUSED_NUMBERS = count()
 
 
-def pack(program: Program, callers: Mapping[str, Tensor | None], kept: Sequence[Tensor]) -> list[Tensor]:
-    """Copies of the tensors as one flat one, and a ticket that names the program and keeps it alive."""
+def pack(
+    program: Program, call_number: int | None, callers: Mapping[str, Tensor | None], kept: Sequence[Tensor]
+) -> list[Tensor]:
+    """Copies of the tensors as one flat one, and a ticket that names the call and its program, and keeps that alive."""
     tensors = [*(callers[name] for name in program.borrowed), *kept]
     places = list(_places(program))
     flat = torch.empty(places[-1][1].stop, dtype=torch.uint8, device=program.setup.params.device)
@@ -30,20 +34,21 @@ def pack(program: Program, callers: Mapping[str, Tensor | None], kept: Sequence[
 
     number = _NUMBERS.setdefault(program, next(_UNUSED_NUMBERS))
     _PROGRAMS[number] = program
-    ticket = torch.tensor([number], device="cpu")
+    ticket = torch.tensor([number, call_number or 0], device="cpu")
     weakref.finalize(ticket.untyped_storage(), lambda held: None, program)
     return [flat, ticket]
 
 
-def unpack(flat: Tensor, ticket: Tensor) -> tuple[Program, list[Tensor]]:
-    """The program, and views of the tensors that it borrows and then of those that it keeps."""
-    program = _PROGRAMS.get(int(ticket))
+def unpack(flat: Tensor, ticket: Tensor) -> tuple[Program, int | None, list[Tensor]]:
+    """The program, the call's number, and views of the tensors that it borrows and then of those that it keeps."""
+    number, call_number = ticket.tolist()
+    program = _PROGRAMS.get(number)
     if program is None:
         raise RuntimeError(
             "the plan of this compiled attention call is gone: a saved-tensors hook replaced its ticket with a copy, "
             "and too many other calls came before the backward. Let the hook pass CPU tensors through."
         )
-    return program, [_view(flat, place, buffer, program) for buffer, place in _places(program)]
+    return program, call_number or None, [_view(flat, place, buffer, program) for buffer, place in _places(program)]
 
 
 def _places(program: Program) -> Iterator[tuple[Buffer, slice]]:

@@ -19,6 +19,11 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 is_profiling = torch._C._autograd._profiler_enabled
 
 
+def is_recording_a_graph() -> bool:
+    """Whether `make_fx` is at work, which `torch.compiler.is_compiling` does not say."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def constant_while_tracing(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which itself would import the whole compiler."""
     vars(function)["_dynamo_marked_constant"] = True

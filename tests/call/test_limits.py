@@ -10,7 +10,7 @@ import torch
 
 from sp_attn import Layout, Links, SPAttention, UnsupportedError
 from sp_attn.plan.build import build_plan
-from sp_attn.plan.choose import Setting, rank_strategies
+from sp_attn.plan.choose import Conditions, rank_strategies
 from sp_attn.plan.cost import GPU, Machine
 from sp_attn.plan.geometry import balance, placement
 from sp_attn.plan.geometry.band_mask import fitted_mask
@@ -65,7 +65,7 @@ def plan(ranks=8, documents=1, heads=64, tokens_each=300):
     problem = Problem(placed, placed, fitted_mask(placed.length, placed.length, (-1, 0), boundaries), heads, 8)
     choices = [("ulysses", ranks), ("hybrid", 4), ("ring", 1), ("gather", 1)]
     details = Details(1, 128, 128, 2, gradients=True, has_streams=True)
-    candidates = rank_strategies(problem, Setting(details, Machine(GPU, Links())), choices)
+    candidates = rank_strategies(problem, Conditions(details, Machine(GPU, Links())), choices)
     return [draft_passes(build_plan(problem, other.tactic, ranks // 2), details).completed() for other in candidates]
 
 

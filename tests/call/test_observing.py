@@ -1,11 +1,13 @@
-"""What `explain`, a profiler and the log show of a call."""
+"""What `explain`, a profiler, the log and `make_fx` show of a call."""
 
 import logging
 import re
 
+import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from sp_attn import SPAttention
+from sp_attn import SPAttention, UnsupportedError
 
 
 def inputs(tokens):
@@ -34,3 +36,12 @@ def test_a_plan_is_logged_once_at_debug_level(caplog):
     (record,) = caplog.records
     assert (record.name, record.levelno) == ("sp_attn", logging.DEBUG)
     assert re.search(r"1237 x 1237 tokens.*'ring'", record.getMessage())
+
+
+def test_make_fx_records_a_call_that_runs_on_other_inputs():
+    graph = make_fx(lambda x: SPAttention(causal=True)(x, x, x))(torch.zeros(1, 6, 2, 8))
+    x = torch.randn(1, 6, 2, 8)
+    expected = torch.nn.functional.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3, is_causal=True)
+    torch.testing.assert_close(graph(x), expected.transpose(1, 2))
+    with pytest.raises(UnsupportedError, match="traced without gradients"):
+        graph(x.requires_grad_())

@@ -169,6 +169,11 @@ def test_errors_reach_every_rank(device):
         block(q, k, v)
     mixed = block if RANK else SPAttention(timeout=60)
     assert_values(mixed(q, k, v, layout, tag=("layer", 3)), 3.5)
+    mixed(q, k, v.requires_grad_(), layout).sum().backward()
+    assert_values(v.grad, 1.0)
+    outs = [block(q, k, v, layout) for _ in range(2)]
+    with pytest.raises(RankMismatchError, match="backward of"):
+        outs[RANK].sum().backward()
 
 
 @needs_ranks(2)
@@ -235,3 +240,16 @@ def test_inductor(device, mode):
         assert len(forwards) == 3
     finally:
         torch.compiler.reset()
+
+
+@needs_ranks(2)
+def test_inductor_keeps_the_calls_of_a_rank_that_holds_no_tokens(device):
+    attention, layout = SPAttention(strategy="ulysses", timeout=120), Layout.from_lengths([8, 0])
+    q, k, v = (layout.shard(x).requires_grad_() for x in counting_inputs(8, device))
+    block = compiled(lambda q, k, v: attention(q, k, v, layout) * 2, "inductor")
+    with counted_forwards() as forwards:
+        with torch.no_grad():
+            assert_values(block(q, k, v), 7.0)
+        block(q, k, v).sum().backward()
+    assert_values(v.grad, 2.0)
+    assert len(forwards) == 2

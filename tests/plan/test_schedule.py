@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from sp_attn import Links
+from sp_attn import Link, Links
 from sp_attn.plan.build import build_decode_plan, build_plan
-from sp_attn.plan.choose import Setting, choose, estimate, rank_strategies, strategies
+from sp_attn.plan.choose import Conditions, choose, estimate, rank_strategies, strategies
 from sp_attn.plan.cost import GPU, Machine, Pricer
 from sp_attn.plan.geometry import placement
 from sp_attn.plan.geometry.band_mask import fitted_mask
@@ -197,12 +197,12 @@ def test_a_rings_schedule_is_linear_in_the_ranks():
 @pytest.mark.parametrize("ranks", [8, 32])
 def test_an_outline_is_priced_as_the_real_schedule_is(ranks, causal, gradients):
     problem = llama(ranks, 4096 * ranks, causal, placement.zigzag if causal else placement.contiguous)
-    setting = Setting(LLAMA._replace(gradients=gradients), Machine(GPU, Links(ranks_per_node=ranks)))
-    for candidate in rank_strategies(problem, setting, strategies(ranks)):
+    conditions = Conditions(LLAMA._replace(gradients=gradients), Machine(GPU, Links(ranks_per_node=ranks)))
+    for candidate in rank_strategies(problem, conditions, strategies(ranks)):
         seconds, peaks = [], []
-        for rank in (0, ranks - 1):
-            passes = draft_passes(build_plan(problem, candidate.tactic, rank), setting.details)
-            seconds.append(Pricer(setting.machine, setting.details, rank).price(passes).seconds)
+        for rank in (0, ranks // 2, ranks - 1):
+            passes = draft_passes(build_plan(problem, candidate.tactic, rank), conditions.details)
+            seconds.append(Pricer(conditions.machine, conditions.details, rank).price(passes).seconds)
             peaks.append(peak_bytes(passes.completed().steps))
         assert candidate.estimate.seconds == pytest.approx(max(seconds), rel=0.2), candidate.tactic
         assert candidate.estimate.peak_bytes == pytest.approx(max(peaks), rel=0.25), candidate.tactic
@@ -221,6 +221,14 @@ def test_a_rings_memory_does_not_grow_with_the_ranks(causal, gradients):
 @pytest.mark.parametrize("tokens", [1024, 8192, 32768, 2**18])
 @pytest.mark.parametrize("ranks", [4, 16])
 def test_the_search_passes_over_no_faster_strategy(ranks, tokens):
-    problem, setting = llama(ranks, tokens, True, placement.zigzag), Setting(LLAMA, Machine(GPU, Links()))
-    alone = [estimate(problem, setting, choose(problem, setting, [choice])).seconds for choice in strategies(ranks)]
-    assert estimate(problem, setting, choose(problem, setting, strategies(ranks))).seconds == min(alone)
+    problem, conditions = llama(ranks, tokens, True, placement.zigzag), Conditions(LLAMA, Machine(GPU, Links()))
+    alone = [
+        estimate(problem, conditions, choose(problem, conditions, [choice])).seconds for choice in strategies(ranks)
+    ]
+    assert estimate(problem, conditions, choose(problem, conditions, strategies(ranks))).seconds == min(alone)
+
+
+def test_the_slowest_legal_links_are_priced():
+    crawl = Link(0, 1e-30)
+    problem, conditions = llama(8, 32768), Conditions(LLAMA, Machine(GPU, Links(crawl, crawl)))
+    assert 1e30 < estimate(problem, conditions, choose(problem, conditions, strategies(8))).seconds < float("inf")

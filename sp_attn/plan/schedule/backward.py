@@ -3,6 +3,7 @@
 Waves run last to first, so that the wave that brought some K/V also takes their finished gradients home.
 """
 
+from collections import deque
 from dataclasses import replace
 
 from sp_attn.plan.model import Details, Plan
@@ -76,24 +77,32 @@ class _BackwardWriter:
         gradients, added = self._allocate_gradients()
         # Ahead by a wave, K/V arrive behind the wave before, and their gradients return behind the next.
         ahead = int(prefetches_a_wave_ahead(self.plan))
-        to_prefetch = order.copy()
+        to_prefetch = deque(order)
+        to_send_home = deque(order)
         leaving: list[Transfer] = []
-        for turn in range(len(order) + ahead):
-            if turn < len(order):
-                index = order[turn]
-                while to_prefetch and to_prefetch[0] >= index - ahead:
-                    self.works[to_prefetch.pop(0)].prefetch()
-                dout = inbound.receive(index).get("out") or self.writer.allocate(self.writer.tensor("out", 0, 0, "d"))
-                self._attend(index, dout)
-                inbound.send_next()
+
+        def send_home_next() -> None:
+            """The gradients that left before these are collected while these travel."""
+            earlier = leaving.copy()
+            leaving[:] = self._send_gradients(to_send_home.popleft())
+            self._collect(earlier, gradients, added)
+
+        for turn, index in enumerate(order):
+            while to_prefetch and to_prefetch[0] >= index - ahead:
+                self.works[to_prefetch.popleft()].prefetch()
+            dout = inbound.receive(index).get("out") or self.writer.allocate(self.writer.tensor("out", 0, 0, "d"))
+            self._attend(index, dout)
+            inbound.send_next()
             if turn >= ahead:
-                earlier = leaving
-                leaving = self._send_gradients(order[turn - ahead])
-                for transfer in earlier:
-                    transfers.collect(self.writer, transfer, gradients, added)
+                send_home_next()
+        while to_send_home:
+            send_home_next()
+        self._collect(leaving, gradients, added)
+        return {name: self.writer.cast(x, self.dout.itemsize) for name, x in gradients.items()}
+
+    def _collect(self, leaving: list[Transfer], gradients: Operands, added: tuple[str, ...]) -> None:
         for transfer in leaving:
             transfers.collect(self.writer, transfer, gradients, added)
-        return {name: self.writer.cast(x, self.dout.itemsize) for name, x in gradients.items()}
 
     def _attend(self, index: int, dout: Buffer) -> None:
         waves = self.plan.waves

@@ -6,6 +6,7 @@ only when that stream is ordered after every use of it on the other.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from sp_attn.plan.schedule.steps import MAIN, SIDE, Await, Buffer, CatchUp, Free, HandOver, Schedule, Signal, Step
 
@@ -77,34 +78,52 @@ def _awaited_steps(steps: list[Step], fork: int) -> dict[int, int]:
     return awaits
 
 
-def _with_frees(steps: list[Step], outliving: set[Buffer]) -> list[Step]:
-    owner: dict[Buffer, int] = {}  # memory -> the stream that allocates it
-    names: dict[Buffer, list[Buffer]] = defaultdict(list)  # memory -> itself and its views
-    last_use: list[dict[Buffer, int]] = [{}, {}]  # by stream
+@dataclass(slots=True, eq=False)
+class _Allocation:
+    """Memory that the schedule itself allocates."""
+
+    stream: int
+    names: list[Buffer]  # its buffer, and the views of it
+    last_use: list[int]  # by stream: the index of the step, or -1
+
+    def is_safe_to_free(self, awaited: list[int]) -> bool:
+        return self.last_use[1 - self.stream] <= awaited[self.stream]
+
+
+def _allocations(steps: list[Step]) -> dict[Buffer, _Allocation]:
+    allocations: dict[Buffer, _Allocation] = {}
     for index, step in enumerate(steps):
         made = step.makes()
-        for x in made:
-            owner.setdefault(x, step.stream)
-            names[x.memory].append(x)
-        for x in step.uses() + made:
-            last_use[step.stream][x.memory] = index
-    done_after: dict[int, list[Buffer]] = defaultdict(list)
-    for memory in names:
-        if memory in owner and memory not in outliving:  # the caller's tensors have no owner here
-            done_after[max(uses.get(memory, -1) for uses in last_use)].append(memory)
+        for buffer in made:
+            if buffer.base is None:
+                allocations[buffer] = _Allocation(step.stream, [buffer], [-1, -1])
+            elif buffer.base in allocations:
+                allocations[buffer.base].names.append(buffer)
+        for buffer in step.uses() + made:
+            if allocation := allocations.get(buffer.base or buffer):
+                allocation.last_use[step.stream] = index
+    return allocations
+
+
+def _with_frees(steps: list[Step], outliving: set[Buffer]) -> list[Step]:
+    """Memory is freed after its last use or, if that was on the other stream, after the next wait for that stream."""
+    last_used_by: dict[int, list[_Allocation]] = defaultdict(list)
+    for memory, allocation in _allocations(steps).items():
+        if memory not in outliving:
+            last_used_by[max(allocation.last_use)].append(allocation)
 
     result: list[Step] = []
-    signalled_at: dict[int, int] = {}
-    awaited = [-1, -1]
-    done: list[Buffer] = []
+    signalled_at: dict[int, int] = {}  # event -> index
+    awaited = [-1, -1]  # by stream: the index up to which it has waited for the other
+    unused: list[_Allocation] = []
     for index, step in enumerate(steps):
         result.append(step)
         if isinstance(step, Signal):
             signalled_at[step.event] = index
         elif isinstance(step, Await):
             awaited[step.stream] = signalled_at[step.event]
-        done += done_after.get(index, ())
-        if done and (safe := [x for x in done if last_use[1 - owner[x]].get(x, -1) <= awaited[owner[x]]]):
-            result.append(Free(tuple(name for x in safe for name in names[x]), stream=step.stream))
-            done = [x for x in done if x not in safe]
+        unused += last_used_by.get(index, ())
+        if unused and (freed := [allocation for allocation in unused if allocation.is_safe_to_free(awaited)]):
+            result.append(Free(tuple(name for allocation in freed for name in allocation.names), stream=step.stream))
+            unused = [allocation for allocation in unused if allocation not in freed]
     return result

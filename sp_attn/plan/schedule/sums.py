@@ -67,16 +67,18 @@ class SoftmaxSum:
     def add(self, rows: Range, part: Attended) -> None:
         self._parts_to_come -= 1
         last = not self._parts_to_come
-        if self._total is None and span(rows) == self._rows:
+        if self._total is None and span(rows) == self._rows:  # the first part can be the total
             self._total = part
-        elif self._waiting and self._waiting[0] == rows:
+            return
+        if self._waiting and self._waiting[0] == rows:  # two parts of the same rows share one pass
             self._merge(rows, [self._waiting[1], part], last)
+            return
+        self._merge_waiting()
+        total_is_wide = self._current().out.itemsize != part.out.itemsize
+        if total_is_wide and not last:  # a pass over it is dear, so wait for a second part
+            self._waiting = rows, part
         else:
-            self._merge_waiting()
-            if not last and self._current().out.itemsize != part.out.itemsize:
-                self._waiting = rows, part
-            else:
-                self._merge(rows, [part], last)
+            self._merge(rows, [part], last)
 
     def add_sinks(self, sinks: Buffer, heads: Range) -> None:
         """A sink is one more key, whose value is zero. It counts as a part, and comes last."""
@@ -94,13 +96,14 @@ class SoftmaxSum:
             self._merge(rows, [part], last=False)
 
     def _merge(self, rows: Range, parts: list[Attended], last: bool) -> None:
+        """Write one `Merge`. What is to decide is where its result goes."""
         out, lse = self._current()
         if span(rows) < self._rows:  # the other rows must stay, so it is merged in place
             out = out if last else self._writer.cast(out, self._total_itemsize)
             into = out
         elif last:
             into = parts[-1].out  # it has q's dtype, and on two streams it is the caller's
-        elif out.itemsize != self._total_itemsize:
+        elif out.itemsize != self._total_itemsize:  # the total is still the first part, in q's dtype
             into = self._writer.allocate(self._new_total())
         else:
             into = out
