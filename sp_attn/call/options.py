@@ -16,8 +16,6 @@ STRATEGIES = ("auto", "ulysses", "ring", "gather", "hybrid")
 
 # Kernels hold the scale, the softcap and their ratio in fp32, and multiply them by small constants.
 _SMALLEST_FACTOR, _LARGEST_FACTOR = 1e-36, 1e36
-# Under a larger scale, the rounding of a score of ordinary inputs can overflow a GPU kernel's exponential.
-_LARGEST_SCALE = 1e6
 # A larger softcap changes no score below 1e22, even in float64, so it means none.
 _LARGEST_SOFTCAP = 1e30
 
@@ -150,9 +148,9 @@ def _scale(value: Any) -> float | None:
     if value is None:
         return None
     scale = positive("softmax_scale", value, "or None for head_dim ** -0.5")
-    if not _SMALLEST_FACTOR <= scale <= _LARGEST_SCALE:
+    if not _SMALLEST_FACTOR <= scale <= _LARGEST_FACTOR:
         raise ValueError(
-            f"softmax_scale must lie between {_SMALLEST_FACTOR:g} and {_LARGEST_SCALE:g}, since kernels compute "
+            f"softmax_scale must lie between {_SMALLEST_FACTOR:g} and {_LARGEST_FACTOR:g}, since kernels compute "
             f"scores in fp32; got {scale:g}. Move the rest of the factor into q."
         )
     return scale

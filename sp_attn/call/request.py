@@ -22,6 +22,9 @@ from sp_attn.support.checks import flag
 from sp_attn.support.devices import arch_of
 from sp_attn.support.limits import Limit
 
+# Under a larger scale, the rounding of a score of ordinary inputs can overflow a GPU kernel's exponential.
+_LARGEST_GPU_SCALE = 1e6
+
 
 class Arguments(NamedTuple):
     """A call as the user made it."""
@@ -154,6 +157,11 @@ def decide(form: Form, size: int) -> Selection:
     options = form.options
     options.check_for(size)
     refuse_conflicts(traits(form, size))
+    if form.device.type != "cpu" and (options.softmax_scale or 0) > _LARGEST_GPU_SCALE:
+        raise UnsupportedError(
+            f"softmax_scale may be at most {_LARGEST_GPU_SCALE:g} on an accelerator; got {options.softmax_scale:g}. "
+            "Move the rest of the factor into q."
+        )
     masked = form.mask_heads is not None
     wanted = {
         Feature.WINDOW: options.has_window,

@@ -57,7 +57,6 @@ def test_an_extreme_option_gives_the_right_result(backend, device, dtype, dim, o
         {"softcap": 5e-324},
         {"softmax_scale": 1e-46},
         {"softmax_scale": 1e39},
-        {"softmax_scale": 1e20},
         {"softmax_scale": 10**400},
         {"softcap": 10**400},
         {"softmax_scale": 1e-30, "softcap": 1e20},
@@ -68,6 +67,16 @@ def test_an_extreme_option_gives_the_right_result(backend, device, dtype, dim, o
 def test_a_number_that_fp32_cannot_work_with_is_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         SPAttention(**options)
+
+
+def test_a_huge_scale_is_right_on_the_cpu_and_refused_on_a_gpu():
+    q, k, v = torch.randn(3, 1, 40, 2, 16, generator=torch.Generator().manual_seed(0))
+    attention = SPAttention(softmax_scale=1e20)
+    hardest = torch.einsum("bqhd,bkhd->bqhk", q, k).argmax(3, keepdim=True)
+    torch.testing.assert_close(attention(q, k, v), v.take_along_dim(hardest, 1))
+    if ON_GPU:
+        with pytest.raises(ValueError, match="softmax_scale may be at most"):
+            attention(q.cuda(), k.cuda(), v.cuda())
 
 
 def test_an_integer_beyond_floats_is_no_threshold():

@@ -48,6 +48,9 @@ class Rank:
     def start_again(self, bound=False):
         self.sync()
         dist.destroy_process_group()
+        self.start_afresh(bound)
+
+    def start_afresh(self, bound=False):
         self.sync()
         store = self.connect()
         for key in store.list_keys():  # the backend would dial its old addresses

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch.distributed as dist
 
 from tests.comm.ranks import interrupted_after, on_ranks, outcome
 from tests.launching import free_ports, python
@@ -38,6 +39,26 @@ def after_a_rank_left_while_waiting(rank):
 
 def test_an_arrival_from_before_does_not_count():
     assert on_ranks(2, after_a_rank_left_while_waiting) == [1.0, 1.0]
+
+
+def after_a_smaller_world(rank):
+    """Rank 2 is new, and comes first."""
+    for size in (2, 3):
+        rank.sync()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        rank.size = size
+        if rank.number < size:
+            rank.start_afresh()
+            time.sleep(0.3 * (rank.number < 2))
+            result = outcome(rank.attend, float(size), timeout=20)
+        else:
+            rank.sync(), rank.sync()
+    return result
+
+
+def test_a_job_may_come_back_with_more_ranks():
+    assert on_ranks(3, after_a_smaller_world) == [3.0] * 3
 
 
 @pytest.mark.parametrize("shared_store", [False, pytest.param(True, marks=pytest.mark.slow)])

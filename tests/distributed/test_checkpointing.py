@@ -146,3 +146,14 @@ def test_a_tensor_that_is_not_dense_on_one_rank_is_an_error_on_all(device, name,
     with pytest.raises(RankMismatchError if RANK else ValueError, match=f"{name} (must be a dense|is a nested) tensor"):
         attention(**arguments | ({} if RANK else {name: odd}))
     assert_values(attention(**arguments), 0.5)
+
+
+def test_a_recomputed_call_that_one_rank_refuses_leaves_the_ranks_in_step(device):
+    attention, layout = SPAttention(strategy="ring", timeout=60), Layout.contiguous(2 * SIZE)
+    q, k, v = counting_inputs(2, device)
+    keys = iter([k, k if RANK else k[:, :1]])
+    out = checkpoint(lambda q: attention(q, next(keys), v, layout), q.requires_grad_(), use_reentrant=False)
+    with pytest.raises(RankMismatchError if RANK else ValueError, match="k and v must have the same"):
+        out.sum().backward()
+    for value in (1.0, 2.0):
+        assert_values(attention(q, k, torch.full_like(v, value), layout).detach(), value)

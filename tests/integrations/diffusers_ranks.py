@@ -20,7 +20,10 @@ from sp_attn.integrations.diffusers import parallelize
 from tests.distributed.harness import RANK, SIZE, counted_bytes, every_strategy
 from tests.integrations import diffusers_models as tiny
 from tests.integrations.diffusers_models import build, denoise, inputs, text_mask
-from tests.integrations.two_threads import assert_the_second_thread_is_refused
+from tests.integrations.two_threads import (
+    assert_an_interrupted_forward_does_not_keep_the_group,
+    assert_the_second_thread_is_refused,
+)
 
 MAIN = ("qwen", "wan", "flux")
 LONG = (3, 9, 11)  # three tiles of keys for skip-softmax
@@ -455,3 +458,8 @@ def test_a_second_threads_forward_is_refused():
     parallelize(model := build("wan"))
     batches = [inputs("wan", seed=seed) for seed in range(2)]
     assert_the_second_thread_is_refused(build("wan"), model, model.blocks[0].ffn, batches)
+
+
+def test_ctrl_c_in_a_forward_does_not_lock_other_threads_out():
+    parallelize(model := build("wan"))
+    assert_an_interrupted_forward_does_not_keep_the_group(build("wan"), model, model.blocks[0].ffn, inputs("wan"))

@@ -3,6 +3,7 @@
 import threading
 import time
 
+import pytest
 import torch
 
 from tests.comm.ranks import outcome
@@ -32,3 +33,18 @@ def assert_the_second_thread_is_refused(stock, split, layer, batches):
     torch.testing.assert_close(results[0], stock(**batches[0])[0], atol=1e-4, rtol=1e-4)
     assert "several threads" in str(results[1])
     torch.testing.assert_close(afterwards, stock(**batches[1])[0], atol=1e-4, rtol=1e-4)
+
+
+def assert_an_interrupted_forward_does_not_keep_the_group(stock, split, layer, batch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    results = []
+    with torch.no_grad():
+        with layer.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            split(**batch)
+        split(**batch)
+    thread = threading.Thread(target=lambda: results.append(split(**batch)[0]), daemon=True)
+    thread.start()
+    thread.join(60)
+    torch.testing.assert_close(results, [stock(**batch)[0]], atol=1e-4, rtol=1e-4)

@@ -43,6 +43,11 @@ def agree(group: Group, claim: Claim, shared: tuple[int, ...] | None, timeout: f
 def report_failure(group: Group, error: Exception, timeout: float | None) -> None:
     """Stand in for `agree` on a rank that is about to raise, so that the others raise too."""
     channel = _channel(group)
+    # Under checkpointing a recomputed call's error passes through a backward too. The others meet only once for it.
+    reported_in = vars(error).setdefault("_sp_attn_reported_in", [])
+    if id(channel) in reported_in:
+        return
+    reported_in.append(id(channel))
     with channel.turn, suppress(RankMismatchError):
         channel.calls += 1
         channel.turn.is_checked = True
@@ -68,7 +73,7 @@ def node_count(group: Group) -> int | None:
 def _channel(group: Group) -> Channel:
     channel = _CHANNELS.get(group.members)
     if channel is None:
-        channel = _CHANNELS.setdefault(group.members, Channel())  # another thread may have been quicker
+        channel = _CHANNELS.setdefault(group.members, Channel(group.timeout()))  # another thread may have been quicker
         registry.when_destroyed(group.owner(), channel.close)
     return channel
 

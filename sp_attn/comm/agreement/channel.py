@@ -1,6 +1,7 @@
 """One group's meetings over its whole life: the first one, the digests, and the full records when those differ."""
 
 import threading
+from datetime import timedelta
 
 from sp_attn.comm.agreement import joining, messages
 from sp_attn.comm.agreement.ballot import Ballot, Patience, Report, Verdict, absence
@@ -12,8 +13,8 @@ from sp_attn.errors import RankMismatchError
 
 
 class Channel:
-    def __init__(self) -> None:
-        self.turn = Turn()
+    def __init__(self, group_timeout: timedelta) -> None:
+        self.turn = Turn(group_timeout.total_seconds())
         self.calls = 0
         self.meetings: Meetings | None = None
         self._refusal: str | None = None  # of all further calls

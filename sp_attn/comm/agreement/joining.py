@@ -58,8 +58,8 @@ def join(group: Group, error: str | None, patience: Patience, closed: threading.
     """`error` is this rank's, if it is about to raise one. `closed` is set when the group is destroyed."""
     store: Any = group.store()  # PyTorch's type stubs lack `clone`
     store = store.clone()  # a connection of our own, as another thread may be blocked on the group's
-    for number in itertools.count():
-        attempt = _Attempt(dist.PrefixStore(f"sp_attn/{number}", store), group, patience)
+    for number in itertools.count():  # an elastic job may come back with more ranks, whose seats were never taken
+        attempt = _Attempt(dist.PrefixStore(f"sp_attn/{group.size} ranks/{number}", store), group, patience)
         with suppress(_Stale):
             return attempt.join(error, closed)
     raise AssertionError("unreachable")

@@ -10,6 +10,10 @@ _THREADS_ADVICE = (
     "so the calls of different threads could be paired up. Give each thread a process group of its own, or make "
     "the calls in one order on all ranks and give each a `tag`."
 )
+HELD_BY_ANOTHER_THREAD = (
+    "another thread has held this group for the group's whole timeout. It is stuck in a call, or was interrupted "
+    "in a parallelized model's forward; that thread's next forward frees the group."
+)
 UNCHECKED_OVERLAP = f"several threads made unchecked attention calls on one group at once, {_THREADS_ADVICE}"
 
 

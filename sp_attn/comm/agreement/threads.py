@@ -25,7 +25,8 @@ _MOST_COMPARED = 63  # different threads in one call: the bits of a number on th
 class Turn:
     """One group's lock, which notices when threads compete for it. The thread that holds it may enter again."""
 
-    def __init__(self) -> None:
+    def __init__(self, longest_wait: float) -> None:
+        self._longest_wait = min(longest_wait, threading.TIMEOUT_MAX)  # seconds
         self._lock = threading.RLock()
         self._depth = 0
         self._queue: list[None] = []  # an item for each waiting thread, as appending is atomic
@@ -37,7 +38,8 @@ class Turn:
         if not self._lock.acquire(False):
             self._queue.append(None)
             try:
-                self._lock.acquire()
+                if not self._lock.acquire(timeout=self._longest_wait):
+                    raise RankMismatchError(messages.HELD_BY_ANOTHER_THREAD)
             finally:
                 self._queue.pop()
             self._had_to_wait = True

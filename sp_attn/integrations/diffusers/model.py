@@ -69,6 +69,8 @@ class ParallelModel:
             layer.attach()
             if self._sparse is not None:
                 self._handles.append(layer.attach_gate(video_sparse.gate_owner(model, layer.name)))
+        # No hook runs after Ctrl-C, so the turn of a forward that it ended is given up by the next.
+        self._handles.append(model.register_forward_pre_hook(self._check.end_turn))
         self._handles.append(model.register_forward_pre_hook(self._check.take_turn))
         self._handles.append(model.register_forward_pre_hook(self._begin, with_kwargs=True))
         for boundary in self._boundaries:
