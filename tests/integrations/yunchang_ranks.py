@@ -112,11 +112,10 @@ def test_gradients_windows_softcap_and_any_heads(grid, kind):
 @pytest.mark.parametrize(("low", "partner"), [(True, RANK ^ 1), (False, RANK ^ 2)])
 def test_heads_are_exchanged_among_the_ranks_that_yunchang_pairs(low, partner):
     cut = arrange((2, 2, low), "zigzag")
-    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as exchange:
         ours.LongContextAttention(ring_impl_type="zigzag")(*map(cut, draw()[:3]))
-    first = exchange.call_args_list[0]
-    members = dist.get_process_group_ranks(first.kwargs["group"])
-    assert {rank for rank, size in zip(members, first.args[3], strict=True) if size} - {RANK} == {partner}
+    (first,) = exchange.call_args_list[0].args
+    assert {operation.peer for operation in first} == {partner}
 
 
 @both_layouts
