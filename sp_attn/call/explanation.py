@@ -1,6 +1,9 @@
 """What `SPAttention.explain` returns."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from sp_attn.call.programs import conditions_of, keeps_kv_home, prepare, prepare_decode, problem_of, ring_refusal
 from sp_attn.call.request import Request
@@ -27,12 +30,16 @@ class Explanation:
     bytes_sent: int  # of q, k, v and output, to other ranks, in the forward
     bytes_received: int
     predicted_seconds: float  # the cost model's figure for the busiest rank, with the backward if there is one
-    _text: str
+    # The text prices every other strategy, which takes far longer than the plan. So it is made when it is read.
+    _describe: Callable[[], str] = field(compare=False)
 
     def __str__(self) -> str:
-        return self._text
+        return self._describe()
 
     __repr__ = __str__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_describe": partial(str, str(self))}
 
 
 def explain(request: Request, rank: int) -> Explanation:
@@ -52,10 +59,12 @@ def explain(request: Request, rank: int) -> Explanation:
         f"bytes      {sent:,} sent, {received:,} received in the forward",
         f"memory     {peak_bytes(program.passes.steps) / 2**20:,.1f} MiB at the peak, without inputs or scratch",
         f"predicted  {_milliseconds(chosen.seconds)}, of which {_milliseconds(chosen.attention_seconds)} is attention",
-        *_other_strategies(request, chosen),
     ]
-    if passed_over:
-        lines += ["backends passed over", *(f"  {reason}" for reason in passed_over)]
+    backends = ["backends passed over", *(f"  {reason}" for reason in passed_over)] if passed_over else []
+
+    def describe() -> str:
+        return "\n".join([*lines, *_other_strategies(request, chosen), *backends, *_listing(program.passes)])
+
     return Explanation(
         strategy=tactic.strategy,
         ulysses_degree=tactic.degree,
@@ -64,7 +73,7 @@ def explain(request: Request, rank: int) -> Explanation:
         bytes_sent=sent,
         bytes_received=received,
         predicted_seconds=chosen.seconds,
-        _text="\n".join(lines + _listing(program.passes)),
+        _describe=describe,
     )
 
 
@@ -100,7 +109,8 @@ def _explain_decode(request: Request, rank: int) -> Explanation:
         f"bytes      {sent:,} sent, {received:,} received in the forward",
         f"predicted  {_milliseconds(seconds)}",
     ]
-    return Explanation("decode", 1, backend.name, None, sent, received, seconds, "\n".join(lines + _listing(passes)))
+    text = "\n".join(lines + _listing(passes))
+    return Explanation("decode", 1, backend.name, None, sent, received, seconds, lambda: text)
 
 
 def _traffic(schedule: Schedule, rank: int) -> tuple[int, int]:

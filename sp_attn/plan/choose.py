@@ -13,6 +13,7 @@ from sp_attn.plan.outline import Load, Outline, load_of
 _WAVE_COUNTS = (1, 2, 3, 4, 8)
 _CLOSE_ENOUGH = 1.015  # tactics this near the fastest count as equally fast
 _SMALL_HOST_SHARE = 0.35
+_NEAR_THE_IDEAL = 1.6
 _GATHER_LIMIT = 2 * 2**30  # bytes of K/V that `auto` lets gather hold; ring needs only two blocks
 
 Strategy = tuple[str, int]  # its name, and the degree
@@ -44,14 +45,22 @@ def strategies(size: int) -> list[Strategy]:
 def choose(problem: Problem, conditions: Conditions, choices: Sequence[Strategy]) -> Tactic:
     """A search takes milliseconds. So it goes by rounded loads, and is remembered for all problems much like this."""
     if problem.mask.is_fragmented and len(choices) > 1:
-        # These are planned anew at every step. Gather then does all that a ring would, unless it needs too much memory.
+        # These are planned anew at every step, so first see whether a likely strategy will do.
         node = conditions.machine.links.ranks_per_node
-        few = [choice for choice in choices if choice[0] in ("ulysses", "gather") or choice == ("hybrid", node)]
-        found = _search(problem, conditions, few, has_rivals=True)
-        if math.inf not in found.values():
-            return min(found, key=found.__getitem__)
+        likely = [choice for choice in choices if choice[0] in ("ulysses", "gather") or choice == ("hybrid", node)]
+        found = _search(problem, conditions, likely, has_rivals=True)
+        best = min(found, key=found.__getitem__)
+        if found[best] < _NEAR_THE_IDEAL * _ideal_seconds(problem, conditions):
+            return best
     found = _search(problem, conditions, choices, has_rivals=len(choices) > 1)
     return min(found, key=found.__getitem__)
+
+
+def _ideal_seconds(problem: Problem, conditions: Conditions) -> float:
+    """With the work spread evenly, and links that take no time."""
+    size = problem.queries.size
+    load = load_of(problem, size, rounded=True)
+    return least_seconds(load, Tactic("ulysses", size, load.heads), conditions.details, conditions.machine.hardware)
 
 
 def _search(

@@ -72,9 +72,11 @@ class Pricer(NamedTuple):
 
     def _play(self, steps: list[Step]) -> Price:
         hardware = self.machine.hardware
-        # On two streams the next kernel fills a last round, so all count as one, and NCCL gets only the spare SMs.
-        has_two_streams = any(step.stream == SIDE for step in steps)
-        shared_tiles = sum(map(_tiles, steps)) if has_two_streams else 0
+        # Where waves take two streams, the next kernel fills a last round, so all count as one, and NCCL gets only the
+        # spare SMs. A ring's stages gain less from theirs, since each waits for its K/V.
+        has_stages = any(isinstance(step, Send) and step.operands == ("k", "v") for step in steps)
+        waves_take_turns = not has_stages and any(step.stream == SIDE for step in steps)
+        shared_tiles = sum(map(_tiles, steps)) if waves_take_turns else 0
         device = link = host = attention = 0.0  # until when the first two are busy, and totals of the others
         streams = [0.0, 0.0]  # when each has done its steps so far
         arrivals: dict[Buffer, float] = {}
@@ -83,7 +85,7 @@ class Pricer(NamedTuple):
             if isinstance(step, Send):
                 seconds = self._link_seconds(step)
                 link = arrivals[step.received] = max(link, streams[stream]) + seconds
-                if step.reach.dense and not has_two_streams:
+                if step.reach.dense and not waves_take_turns:
                     device += seconds * hardware.all_to_all_share
                 host += hardware.message
             elif isinstance(step, kinds.Wait):

@@ -58,7 +58,7 @@ def load_of(problem: Problem, degree: int, rounded: bool = False) -> Load:
         return _rounded_maximum(list(amounts), digits) if rounded else max(amounts)
 
     # Mixes of documents differ widely in their work, and no two are the same.
-    token_digits, work_digits = (2, 2) if mask.is_fragmented else (5, 5)
+    token_digits, work_digits = (2, 2) if mask.is_fragmented else (6, 6)
     return Load(
         ranks=problem.queries.size,
         degree=degree,

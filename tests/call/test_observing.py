@@ -1,6 +1,7 @@
 """What `explain`, a profiler, the log and `make_fx` show of a call."""
 
 import logging
+import pickle
 import re
 
 import pytest
@@ -45,3 +46,9 @@ def test_make_fx_records_a_call_that_runs_on_other_inputs():
     torch.testing.assert_close(graph(x), expected.transpose(1, 2))
     with pytest.raises(UnsupportedError, match="traced without gradients"):
         graph(x.requires_grad_())
+
+
+def test_an_explanation_can_be_sent_to_another_rank():
+    plan = SPAttention().explain(*inputs(12))
+    copy = pickle.loads(pickle.dumps(plan))
+    assert (copy, str(copy)) == (plan, str(plan))

@@ -54,7 +54,7 @@ class Rank:
         self.sync()
         store = self.connect()
         for key in store.list_keys():  # the backend would dial its old addresses
-            if "sp_attn" not in key:
+            if "sp_attn/" not in key:
                 store.delete_key(key)
         self.sync()
         self.init(bound)

@@ -31,6 +31,7 @@ def making_a_node_alone(rank):
             node = node_of(GroupRef(None).resolve(), 2)
             dist.all_reduce(ranks := torch.ones(1, device=rank.device), group=node.handle)
             sums.append(ranks.item())
+        rank.sync()
         # Its name counts this process's groups, so the ranks would not meet if the node had been counted.
         later = dist.new_group([0, 1, 2], timedelta(seconds=30), "gloo", use_local_synchronization=True)
         dist.all_reduce(ranks := torch.ones(1), group=later)

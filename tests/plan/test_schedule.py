@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from itertools import accumulate
 
 import pytest
 
@@ -232,3 +233,14 @@ def test_the_slowest_legal_links_are_priced():
     crawl = Link(0, 1e-30)
     problem, conditions = llama(8, 32768), Conditions(LLAMA, Machine(GPU, Links(crawl, crawl)))
     assert 1e30 < estimate(problem, conditions, choose(problem, conditions, strategies(8))).seconds < float("inf")
+
+
+def test_documents_on_slow_links_get_the_whole_search():
+    """In this layout gather is uneven, and Ulysses sends too much."""
+    lengths = [32768, *[4096] * 24]
+    problem = llama(8, sum(lengths))
+    problem = problem._replace(mask=fitted_mask(sum(lengths), sum(lengths), (-1, 0), (0, *accumulate(lengths))))
+    slow = Link(25e-6, 20e9)
+    conditions = Conditions(LLAMA, Machine(GPU, Links(slow, slow)))
+    seconds = [other.estimate.seconds for other in rank_strategies(problem, conditions, strategies(8))]
+    assert seconds[0] < 1.05 * min(seconds)
