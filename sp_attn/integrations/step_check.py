@@ -15,6 +15,9 @@ from sp_attn.support.checks import flag, timeout_seconds
 
 _PRIME = 2**31 - 1
 _SCRAMBLERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D)  # odd, and large enough to wrap around
+# Elements that a checksum takes at once. It needs 16 bytes for every two of theirs.
+_CPU_PIECE = 2**15
+_ACCELERATOR_PIECE = 2**22
 
 
 class _Turns(threading.local):
@@ -95,9 +98,26 @@ def _printed(value: Any) -> str:
 
 def _checksum(x: Tensor) -> int:
     """Of the bits and their order. Integer sums wrap exactly, so equal tensors agree on any device. One sync."""
-    flat = x.detach().clone(memory_format=torch.contiguous_format).view(-1)  # one element may have any stride
-    words = flat.view(torch.int16 if flat.element_size() > 1 else torch.uint8)
-    weights = torch.arange(1, len(words) + 1, device=x.device)
-    for multiplier in _SCRAMBLERS:  # with weights linear in the place, padding masks would often collide
-        weights.mul_(multiplier).bitwise_xor_(weights >> 29)
-    return int(weights.mul_(words).sum()) % _PRIME
+    total, start = None, 1
+    for piece in _pieces(x.detach(), _CPU_PIECE if x.device.type == "cpu" else _ACCELERATOR_PIECE):
+        flat = piece.clone(memory_format=torch.contiguous_format).view(-1)  # one element may have any stride
+        words = flat.view(torch.int16 if flat.element_size() > 1 else torch.uint8)
+        weights = torch.arange(start, start + len(words), device=x.device)
+        for multiplier in _SCRAMBLERS:  # with weights linear in the place, padding masks would often collide
+            weights.mul_(multiplier).bitwise_xor_(weights >> 29)
+        part = weights.mul_(words).sum()
+        total = part if total is None else total + part
+        start += len(words)
+    assert total is not None
+    return int(total) % _PRIME
+
+
+def _pieces(x: Tensor, limit: int) -> Iterator[Tensor]:
+    """Views of at most `limit` elements, which hold those of `x` in order."""
+    if x.numel() <= limit:
+        yield x
+    elif (row_size := x.numel() // len(x)) <= limit:
+        yield from x.split(limit // row_size)
+    else:
+        for row in x:
+            yield from _pieces(row, limit)
