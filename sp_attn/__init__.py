@@ -3,6 +3,7 @@
 import sys
 
 from sp_attn.attention import SPAttention
+from sp_attn.call.by_head import map_heads
 from sp_attn.errors import RankMismatchError, UnsupportedError
 from sp_attn.features.skip_softmax import SkipCalibration, SkipSoftmax
 from sp_attn.features.video_sparse import VideoSparse, video_sparse_attn
@@ -21,6 +22,7 @@ __all__ = [
     "SkipSoftmax",
     "UnsupportedError",
     "VideoSparse",
+    "map_heads",
     "video_sparse_attn",
 ]
 

@@ -34,9 +34,9 @@ def gather(x: Tensor, placement: Placement, group: Group, dim: int) -> Tensor:
         copy_per_rank = owned.expand(group.size, *owned.shape).flatten(0, 1)
         send_rows = [len(owned)] * group.size
         receive_rows = [count(ranges) for ranges in placement.owned]
-        received = _Exchange.apply(copy_per_rank, send_rows, receive_rows, group)
+        received = RowExchange.apply(copy_per_rank, send_rows, receive_rows, group)
     replicated = take(rows, local.rows_of(placement.replicated), 0)
-    return _in_order(received, placement.owned, replicated, placement.replicated, dim)
+    return in_order(received, placement.owned, replicated, placement.replicated, dim)
 
 
 def move(x: Tensor, source: Placement, target: Placement, group: Group) -> Tensor:
@@ -61,7 +61,7 @@ def move(x: Tensor, source: Placement, target: Placement, group: Group) -> Tenso
 
     replicated_positions = intersect(source.replicated, wanted)
     replicated = take(rows, local.rows_of(replicated_positions), 0)
-    return _in_order(received, positions_from_each, replicated, replicated_positions, 1)
+    return in_order(received, positions_from_each, replicated, replicated_positions, 1)
 
 
 def exchange_rows(rows: Tensor, send: list[int], receive: list[int], group: Group) -> Tensor:
@@ -77,7 +77,7 @@ def exchange_rows(rows: Tensor, send: list[int], receive: list[int], group: Grou
     return received.view(rows.dtype).view(sum(receive), *row_shape)
 
 
-def _in_order(
+def in_order(
     received: Tensor, positions_from_each: Sequence[Ranges], replicated: Tensor, replicated_positions: Ranges, dim: int
 ) -> Tensor:
     """Join rows that lie sender by sender with those that did not travel, sorted by position along `dim`."""
@@ -91,7 +91,7 @@ def _in_order(
     return torch.cat([pieces[index] for index in order], dim).contiguous()
 
 
-class _Exchange(torch.autograd.Function):
+class RowExchange(torch.autograd.Function):
     """`exchange_rows` with a backward, which is the same exchange in reverse."""
 
     @staticmethod
@@ -103,4 +103,4 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Exchange.apply(gradient, ctx.receive, ctx.send, ctx.group), None, None, None
+        return RowExchange.apply(gradient, ctx.receive, ctx.send, ctx.group), None, None, None
