@@ -1,6 +1,6 @@
 """Modules that are known to combine or count tokens outside attention. On a shard they would be silently wrong."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from torch import nn
 
@@ -53,5 +53,19 @@ def _is_mixing_layer(module: nn.Module) -> bool:
 
 def _is_activated_lora(module: nn.Module) -> bool:
     """For each forward, PEFT hands a layer every row's point of activation, or None, in a hook."""
-    hooks = module._forward_pre_hooks.values()  # PyTorch has no public way to list them
-    return any(any(getattr(hook, "keywords", {}).get("alora_offsets") or ()) for hook in hooks)
+    return any(any(getattr(hook, "keywords", {}).get("alora_offsets") or ()) for hook in forward_hooks(module))
+
+
+def adapted_rows(model: nn.Module) -> int | None:
+    """The batch size that the model must get, during a forward in which PEFT names an adapter for each row."""
+    hooks = (hook for module in model.modules() for hook in forward_hooks(module))
+    names = (getattr(hook, "keywords", {}).get("adapter_names") for hook in hooks)
+    return next(map(len, filter(None, names)), None)
+
+
+def forward_hooks(module: nn.Module) -> tuple[Callable, ...]:
+    return tuple(hook for table in hook_tables(module) for hook in table.values())
+
+
+def hook_tables(module: nn.Module) -> tuple[dict[int, Callable], dict[int, Callable]]:
+    return module._forward_pre_hooks, module._forward_hooks  # there is no public way to list them

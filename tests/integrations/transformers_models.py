@@ -48,9 +48,9 @@ def device():
         dist.destroy_process_group()
 
 
-def build(family="Llama", seed=0, **changes):
+def build(family="Llama", seed=0, head="ForCausalLM", **changes):
     """Its attention is the library's plain maths, which has windows, softcap and sinks."""
-    model_class = getattr(transformers, f"{family}ForCausalLM")
+    model_class = getattr(transformers, family + head)
     settings = copy.deepcopy({**_COMMON, **_SPECIAL.get(family, {}), **changes})
     torch.manual_seed(seed)
     return model_class(model_class.config_class(**settings, attn_implementation="eager"))

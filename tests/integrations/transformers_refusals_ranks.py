@@ -56,19 +56,10 @@ def test_a_bad_option_leaves_the_model_as_it_was():
         parallelize(parallelize(model))
 
 
-def test_unknown_models():
-    class Custom(transformers.LlamaForCausalLM):
-        def forward(self, input_ids):
-            return super().forward(input_ids).logits.cumsum(1)
-
-    config, patched, local_attention = build().config, build(), build()
-    patched.forward = lambda **_: None  # as libraries of fused losses do
-    local_attention.model.layers[1].self_attn = torch.nn.MultiheadAttention(32, 4)
-    for model in (Custom(config), transformers.LlamaForSequenceClassification(config), patched, local_attention):
-        with pytest.raises(UnsupportedError, match="not known to be exact"):
-            parallelize(model)
-    with pytest.raises(UnsupportedError, match=r"\(conv\).*recurrent"):
-        parallelize(build("Lfm2", layer_types=["conv", "full_attention"]))
+def test_models_of_other_kinds():
+    config = transformers.T5Config(vocab_size=64, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    with pytest.raises(UnsupportedError, match="encoder-decoder"):
+        parallelize(transformers.T5ForConditionalGeneration(config))
     with pytest.raises(TypeError, match="before wrapping"):
         parallelize(torch.nn.Sequential(build()))
 
@@ -101,11 +92,6 @@ def test_attention_dropout_only_while_training():
     with pytest.raises(UnsupportedError, match="attention dropout"):
         model(IDS)
     assert_close(model.eval()(IDS).logits, stock.eval()(IDS).logits)
-
-
-def test_bidirectional_layers():
-    with pytest.raises(UnsupportedError, match="bidirectional"):
-        pair("Gemma2", config={"use_bidirectional_attention": True})[1](IDS)
 
 
 def test_changes_after_parallelize():
@@ -276,7 +262,7 @@ class OverTokens(nn.Module):
         self.layer = layer
 
     def forward(self, x):
-        return self.layer(x.mT).mT
+        return self.layer(x.mT).mT.contiguous()
 
 
 class Recurrent(nn.GRU):
@@ -294,15 +280,21 @@ class Recurrent(nn.GRU):
         ("model.layers.0.mlp", nn.TransformerEncoderLayer(32, 4, 8, batch_first=True)),
         ("model.layers.0.input_layernorm", OverTokens(nn.BatchNorm1d(32))),
         ("model.norm", OverTokens(nn.GroupNorm(4, 32))),
-        ("lm_head", OverTokens(nn.Conv1d(32, 64, 3, padding=1))),
     ],
-    ids=["convolution", "pooling", "recurrent", "attention", "batch norm", "group norm", "head"],
+    ids=["convolution", "pooling", "recurrent", "attention", "batch norm", "group norm"],
 )
 def test_layers_that_mix_tokens(path, mixer, when):
     model = parallelize(build()) if when == "after" else build()
     model.set_submodule(path, mixer)
     with pytest.raises(UnsupportedError, match=f"{path.removeprefix('model.')}.* mixes tokens"):
         (model if when == "after" else parallelize(model))(IDS, labels=IDS)
+
+
+def test_a_head_that_mixes_tokens_gets_the_whole_sequence():
+    stock = build()
+    stock.lm_head = OverTokens(nn.Conv1d(32, 64, 3, padding=1))
+    with pytest.warns(UserWarning, match="whole sequence"):
+        assert_trains_alike(stock, parallelize(copy.deepcopy(stock)), input_ids=IDS, labels=IDS)
 
 
 def test_layers_that_take_each_token_alone_stay_exact():

@@ -12,7 +12,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from sp_attn import Layout
 from sp_attn.integrations.transformers import last_layout, parallelize
-from sp_attn.integrations.transformers.families import FAMILIES
 from tests.distributed.harness import RANK, SIZE, every_strategy, needs_ranks
 from tests.integrations.transformers_models import (
     FIVE,
@@ -30,6 +29,10 @@ from tests.integrations.transformers_models import (
 )
 
 IDS = tokens(2, 23)
+OTHERS = (
+    *("Cohere2", "Gemma", "Gemma3", "Granite", "Mixtral", "Olmo2", "Olmo3", "Phi3", "Qwen2", "Qwen2Moe", "Qwen3Moe"),
+    "SmolLM3",
+)
 
 
 @every_strategy
@@ -40,7 +43,7 @@ def test_logits_loss_and_gradients(family, strategy):
 
 
 @needs_ranks(2)
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - set(FIVE)))
+@pytest.mark.parametrize("family", OTHERS)
 def test_other_families(family):
     stock, model = pair(family)
     assert_trains_alike(stock, model, input_ids=IDS, labels=IDS)

@@ -1,20 +1,24 @@
 """Our entries in the attention and mask registries of Transformers."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.transformers.current import Trial, current, current_step
+from sp_attn.integrations.transformers.patterns import Pattern, pattern_of
 from sp_attn.integrations.transformers.state import IMPLEMENTATION
-from sp_attn.integrations.transformers.step import Step
 
 
 class LayerMask:
-    """Reaches a layer in place of its mask. Some models state their window nowhere else."""
+    """Reaches a layer in place of its mask, also when checkpointing recomputes the layer."""
 
-    def __init__(self, window: int | None) -> None:
-        self.window = window
+    def __init__(self, pattern: Pattern, step: Any) -> None:
+        self.pattern = pattern
+        self.step = step  # or the probe
 
 
 def register() -> str:
@@ -24,11 +28,10 @@ def register() -> str:
     return IMPLEMENTATION
 
 
-def describe_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> LayerMask:
+@torch.compiler.disable
+def describe_mask(*, mask_function: Callable[..., Any], **_: Any) -> LayerMask:
     """The other arguments describe this rank's shard. Padding and documents come from the `Step`, which saw all."""
-    if use_vmap:  # how Transformers marks a mask with an overlay
-        raise UnsupportedError("the model adds a pattern of its own to the causal mask; only windows are supported")
-    return LayerMask(local_size)
+    return LayerMask(pattern_of(mask_function), current())
 
 
 def attend(
@@ -37,35 +40,32 @@ def attend(
     key: Tensor,
     value: Tensor,
     attention_mask: Any,
-    *,
-    sp_attn_step: Step | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    **_: Any,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, local tokens, head_dim], and returns [batch, local tokens, heads, head_dim]."""
-    step = sp_attn_step
-    if step is None:
-        raise RuntimeError(
-            f"this model's config names the attention implementation {IMPLEMENTATION!r}, but the call did not come "
-            "through a parallelized model. Call parallelize(model), or model.set_attn_implementation('eager') to run "
-            "it alone."
-        )
+    if not isinstance(attention_mask, LayerMask) or attention_mask.step is None:
+        current_step()  # names the cause if the model is not parallelized
+        raise UnsupportedError("this attention layer has a mask of its own, or none, which we cannot follow")
+    step, pattern = attention_mask.step, attention_mask.pattern
+    if isinstance(step, Trial):
+        return attention_mask.step.attend(module, query, key, value, pattern, others), None
     if dropout:
         raise UnsupportedError(
             f"attention dropout ({dropout}) cannot be drawn as one device would draw it. Load the model with "
             "attention_dropout=0.0, or call model.eval()."
         )
-    if not module.is_causal or not isinstance(attention_mask, LayerMask):
-        raise UnsupportedError("this layer is bidirectional or has a mask of its own; parallelize needs causal layers")
-    attention = step.state.attention(attention_mask.window, scaling, softcap)
+    if pattern.chunk is not None or pattern.spans is not None:
+        raise UnsupportedError("this layer attends in chunks or image spans; only windows are supported")
+    attention = step.state.attention(pattern.causal, pattern.before, pattern.after, scaling, softcap)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     key_mask, layout = step.key_mask, step.layout
     if step.joined_layout is not None:
         q, k, v = (x.flatten(0, 1).unsqueeze(0) for x in (q, k, v))
         key_mask, layout = None if key_mask is None else key_mask.reshape(1, -1), step.joined_layout
-    cache = step.cache.layers[module.layer_idx].shards if step.fills_cache else None
+    cache = step.next_cache_layer().shards if step.fills_cache else None
     out = attention(q, k, v, layout, key_mask=key_mask, cu_seqlens=step.cu_seqlens, sinks=s_aux, cache=cache)
     return out.reshape(query.shape[0], query.shape[2], *out.shape[2:]), None

@@ -1,68 +1,130 @@
 """The forwards of a parallelized model: shard the inputs, run the stock code, and gather what was asked for."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from sp_attn.integrations.transformers import cache
+from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.comparison import tensors_in
+from sp_attn.integrations.transformers import acceptance, cache
+from sp_attn.integrations.transformers.current import Trial, current, replayed_with, running
 from sp_attn.integrations.transformers.generation import settle
-from sp_attn.integrations.transformers.inputs import Inputs, by_name, setting
-from sp_attn.integrations.transformers.step import CACHE_NAMES, Step
+from sp_attn.integrations.transformers.heads import Head
+from sp_attn.integrations.transformers.inputs import CACHE_NAMES, Inputs, by_name, device_of, setting
+from sp_attn.integrations.transformers.parts import arguments_of, modules_inside, modules_outside, takes_any_keyword
+from sp_attn.integrations.transformers.state import State
+from sp_attn.integrations.transformers.step import HEAD_ARGUMENTS, Step
+
+_GATHERED = ("last_hidden_state", "hidden_states", "router_logits")
+_WHOLE_ALREADY = ("pooler_output",)
+# What a language model's forward takes for itself, and we know the meaning of.
+_KNOWN_TO_HEADS = {"labels", "logits_to_keep", "output_router_logits", "output_hidden_states", "return_dict"}
 
 
-def of_language_model(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The stock forward hands the step on to the decoder and the loss."""
+class ModelCall:
+    """The call of a model with a head. Its step begins in the decoder, whose inputs a subclass may have changed."""
+
+    def __init__(self, model: Any, inputs: Inputs, head: Head) -> None:
+        self.model = model
+        self.inputs = inputs
+        self.head = head
+        self.has_begun = False
+        self.until_it_ends = ExitStack()
+
+
+def of_model(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(current(), Trial):
+        return stock(*args, **kwargs)
     inputs = by_name(stock, args, kwargs)
+    call = ModelCall(model, inputs, _head_for(model, stock, inputs))
+    state: State = model._sp_attn_state
+
+    def require_same_head() -> None:
+        if _head_for(model, stock, inputs) != call.head:
+            raise UnsupportedError("a hook on the model's head mixes tokens, but saw only this rank's. Remove it.")
+
+    watched = () if _is_decode_step(inputs) else modules_outside(model, state.decoder_in(model))
+    watching = acceptance.probing_again_if_hooks_act(state, watched, require_same_head)
     try:
-        return stock(**inputs, sp_attn_step=_begin(model, inputs))
+        with watching, running(call), call.until_it_ends:
+            return stock(**inputs)
     except Exception as error:
         settle(error)
-        raise
+        if call.has_begun:
+            raise
+        with state.check.step():  # the other ranks wait for this one at the start of the step
+            raise
+
+
+@torch.compiler.disable
+def _head_for(model: Any, stock: Callable[..., Any], inputs: Inputs) -> Head:
+    if _is_decode_step(inputs):  # one token runs whole on every rank
+        return Head()
+    decoder = model._sp_attn_state.decoder_in(model)
+    head = acceptance.head_of(model, stock, decoder, device_of(inputs, decoder))
+    own = arguments_of(model).keys() - arguments_of(decoder).keys() - _KNOWN_TO_HEADS - {*HEAD_ARGUMENTS, *CACHE_NAMES}
+    if type(model).forward.__module__.partition(".")[0] != "transformers" and any(
+        inputs.get(name) is not None for name in own
+    ):
+        head = Head()  # the probe did not see what a subclass does with arguments of its own
+    if inputs.get("labels") is not None and model.can_generate() and not head.predicts_tokens:
+        warnings.warn(
+            f"{type(model).__name__} computes its loss in code of its own, so every rank runs the head on the whole "
+            "sequence. That is exact, but the logits are not sharded.",
+            stacklevel=1,
+        )
+    return head
 
 
 def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    inputs = by_name(stock, args, kwargs)
-    step = inputs.pop("sp_attn_step", None)
-    if step is None:  # called on its own, when a decoder has no loss and no logits
-        step = _begin(decoder, {**inputs, "labels": None, "logits_to_keep": 0})
-    # The stock code gets no cache and no mask: attention takes both from the step.
-    local = {name: value for name, value in inputs.items() if name not in (*CACHE_NAMES, "attention_mask")}
-    local[step.tokens_name] = step.layout.shard(inputs[step.tokens_name])
-    local.update(position_ids=step.positions, use_cache=False, return_dict=True, sp_attn_step=step)
-    with _rope_for_whole_length(decoder.rotary_emb, step), _cache_all_or_nothing(step):
-        outputs = stock(**local)
-    changes = _gathered(outputs, step) if step.is_sharded else {}
-    changes[next(field.name for field in dataclasses.fields(outputs) if field.name in CACHE_NAMES)] = step.cache
+    inputs, outer = by_name(stock, args, kwargs), current()
+    if isinstance(outer, Trial):
+        return outer.run_decoder(stock, inputs)
+    # Without a call around it, a decoder has no loss and no logits.
+    is_own = isinstance(outer, ModelCall) and outer.model._sp_attn_state is decoder._sp_attn_state
+    call = outer if is_own else ModelCall(decoder, {}, Head())
+    step = _begin(call, decoder, stock, inputs)
+
+    local = step.local_inputs(inputs)
+    if takes_any_keyword(decoder):
+        local["sp_attn_step"] = step
+    replays = replayed_with(step, decoder) if step.checkpoints else nullcontext()
+
+    def probe_again() -> None:
+        step.refuse_mixing(decoder, acceptance.findings_for(decoder, stock, device_of(inputs, decoder)))
+
+    watched = () if _is_decode_step(inputs) else modules_inside(decoder)
+    with _cache_all_or_nothing(step):
+        with acceptance.probing_again_if_hooks_act(step.state, watched, probe_again), running(step), replays:
+            outputs = stock(**local)
+        changes = _gathered(outputs, step, call) if step.is_sharded else {}
+    if is_own:
+        call.until_it_ends.enter_context(running(step))  # for the loss
+    changes.update({field.name: step.cache for field in dataclasses.fields(outputs) if field.name in CACHE_NAMES})
     outputs = dataclasses.replace(outputs, **changes)
     return outputs if setting(decoder, inputs, "return_dict", True) else outputs.to_tuple()
 
 
 @torch.compiler.disable
-def _begin(model: Any, inputs: Inputs) -> Step:
-    return Step(model, model._sp_attn_state, inputs)
+def _begin(call: ModelCall, decoder: Any, stock: Callable[..., Any], inputs: Inputs) -> Step:
+    state: State = decoder._sp_attn_state
+    if state.findings is None or not _is_decode_step(inputs):
+        state.findings = acceptance.findings_for(decoder, stock, device_of(inputs, decoder))
+    for_the_head = {name: call.inputs.get(name) for name in HEAD_ARGUMENTS if name in call.inputs}
+    inputs = {name: value for name, value in inputs.items() if name not in HEAD_ARGUMENTS}
+    call.has_begun = True
+    return Step(call.model, decoder, {**inputs, **for_the_head}, state.findings, call.head)
 
 
-@contextmanager
-def _rope_for_whole_length(rotary: nn.Module, step: Step) -> Iterator[None]:
-    """Dynamic and long RoPE take their frequencies from the largest position, so every rank is shown it."""
-
-    def extended(positions: Tensor) -> Tensor:
-        return nn.functional.pad(positions, (0, 1), value=step.last_position)
-
-    def before(_: nn.Module, args: tuple, kwargs: Inputs) -> tuple[tuple, Inputs]:
-        if "position_ids" in kwargs:
-            return args, {**kwargs, "position_ids": extended(kwargs["position_ids"])}
-        return (args[0], extended(args[1]), *args[2:]), kwargs
-
-    def after(_: nn.Module, __: tuple, tables: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        return tuple(table[:, :-1] for table in tables)
-
-    with rotary.register_forward_pre_hook(before, with_kwargs=True), rotary.register_forward_hook(after):
-        yield
+def _is_decode_step(inputs: Inputs) -> bool:
+    """It relies on the latest probe, since looking through the modules for changes takes time."""
+    tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+    return isinstance(tokens, Tensor) and tokens.shape[1:2] == (1,) and inputs.get("labels") is None
 
 
 @contextmanager
@@ -78,16 +140,30 @@ def _cache_all_or_nothing(step: Step) -> Iterator[None]:
         cache.record(step.cache, step.valid)
 
 
-def _gathered(outputs: Any, step: Step) -> dict[str, Any]:
+def _gathered(outputs: Any, step: Step, call: ModelCall) -> dict[str, Any]:
+    """What must replace this rank's outputs."""
+    known = (*_GATHERED, *_WHOLE_ALREADY)
+    if unknown := [name for name, value in outputs.items() if name not in known and tensors_in(value)]:
+        raise UnsupportedError(f"the model returns {', '.join(unknown)}, which would cover only this rank's tokens")
     changes: dict[str, Any] = {}
-    if router_logits := outputs.get("router_logits"):  # [batch * tokens, experts]; the balancing loss needs all
-        rows = (x.unflatten(0, (len(step.valid), -1)) for x in router_logits)
-        changes["router_logits"] = tuple(step.layout.gather(x).flatten(0, 1) for x in rows)
-    if step.targets is None:
+    if router_logits := outputs.get("router_logits"):  # the balancing loss needs those of all tokens
+        changes["router_logits"] = tuple(_whole_router_logits(x, step) for x in router_logits)
+    if step.targets is not None:
+        return changes
+    if states := outputs.get("hidden_states"):
+        changes["hidden_states"] = tuple(None if x is None else step.layout.gather(x) for x in states)
+    if call.head.scorer is None:
         changes["last_hidden_state"] = _last_tokens(outputs.last_hidden_state, step)
-        if states := outputs.get("hidden_states"):
-            changes["hidden_states"] = tuple(None if x is None else step.layout.gather(x) for x in states)
+    else:
+        scorer = call.model.get_submodule(call.head.scorer)
+        call.until_it_ends.enter_context(scorer.register_forward_hook(lambda _, __, x: step.layout.gather(x)))
     return changes
+
+
+def _whole_router_logits(x: Tensor, step: Step) -> Tensor:
+    if x.ndim == 3:
+        return step.layout.gather(x)
+    return step.layout.gather(x.unflatten(0, (len(step.valid), -1))).flatten(0, 1)  # [batch * tokens, experts]
 
 
 def _last_tokens(hidden: Tensor, step: Step) -> Tensor:

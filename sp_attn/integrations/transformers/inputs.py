@@ -2,16 +2,21 @@
 
 import inspect
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.comparison import tensors_in
 from sp_attn.integrations.transformers.documents import joined_boundaries
-from sp_attn.integrations.transformers.state import IMPLEMENTATION
+from sp_attn.integrations.transformers.parts import arguments_of
 
 Inputs = dict[str, Any]  # a forward's arguments, by name
+CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output's field; releases have either or both
+PER_TOKEN = ("token_type_ids", "per_layer_inputs")  # further arguments that are [batch, tokens, ...]
+_FOLLOWED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", *PER_TOKEN}
 
 
 def by_name(function: Callable[..., Any], args: tuple, kwargs: Inputs) -> Inputs:
@@ -19,25 +24,44 @@ def by_name(function: Callable[..., Any], args: tuple, kwargs: Inputs) -> Inputs
         return kwargs
     signature = inspect.signature(function)
     signature.bind(*args, **kwargs)  # refuses too many arguments, or one given twice
-    return {**dict(zip(signature.parameters, args, strict=False)), **kwargs}
+    names = [name for name, each in signature.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if len(args) > len(names):  # a wrapper that takes *args
+        raise TypeError("this model's forward does not name its arguments; pass them by keyword, as input_ids=...")
+    return {**dict(zip(names, args, strict=False)), **kwargs}
 
 
 def setting(model: Any, inputs: Inputs, name: str, default: Any = None) -> Any:
     """An argument that the config stands in for."""
-    return getattr(model.config, name, default) if inputs.get(name) is None else inputs[name]
+    if inputs.get(name) is not None:
+        return inputs[name]
+    return getattr(getattr(model.config, "text_config", None) or model.config, name, default)
 
 
-def refuse_inexact(model: Any, inputs: Inputs) -> None:
-    if (implementation := model.config._attn_implementation) != IMPLEMENTATION:  # there is no public way to read it
-        raise UnsupportedError(
-            f"the attention implementation was changed to {implementation!r} after parallelize, so layers would see "
-            f"only this rank's tokens. Call model.set_attn_implementation({IMPLEMENTATION!r}); parallelize takes "
-            "backend=."
-        )
-    if setting(model, inputs, "output_attentions"):
+def device_of(inputs: Inputs, decoder: Any) -> torch.device:
+    """Where the model takes its tokens. Its weights may be offloaded."""
+    tokens = (inputs.get(name) for name in ("input_ids", "inputs_embeds"))
+    return next((x.device for x in tokens if isinstance(x, Tensor)), None) or decoder.device
+
+
+def refuse_inexact(decoder: Any, inputs: Inputs, is_causal: bool) -> None:
+    if setting(decoder, inputs, "output_attentions"):
         raise UnsupportedError("output_attentions is not available: no rank computes the attention weights. Drop it.")
-    if setting(model, inputs, "is_causal") is False:
-        raise UnsupportedError("is_causal=False asks for bidirectional attention; parallelize needs a causal model")
+    if inputs.get("is_causal") not in (None, is_causal):
+        raise UnsupportedError(
+            "is_causal cannot switch between causal and bidirectional attention for one call; set it in the config, "
+            "before parallelize"
+        )
+    for name in inputs.keys() & arguments_of(decoder).keys() - _FOLLOWED:
+        if tensors_in(inputs[name]) and name not in CACHE_NAMES:
+            raise UnsupportedError(f"we do not know how {name} belongs to the tokens, so we cannot shard it. Drop it.")
+
+
+def per_token_inputs(decoder: Any, inputs: Inputs, shape: tuple[int, int]) -> dict[str, Tensor]:
+    given = {name: inputs[name] for name in PER_TOKEN if inputs.get(name) is not None and name in arguments_of(decoder)}
+    for name, x in given.items():
+        if not isinstance(x, Tensor) or x.shape[1:2] != shape[1:] or len(x) not in (1, shape[0]):
+            raise ValueError(f"{name} must be [batch, tokens] = {list(shape)}, for the whole sequence; got {_shape(x)}")
+    return given
 
 
 def tokens_of(inputs: Inputs) -> tuple[str, Tensor]:
@@ -66,15 +90,23 @@ def valid_tokens(mask: Any, batch: int, total: int) -> Tensor:
 
 
 def positions_of(position_ids: Any, batch: int, length: int, past: int) -> Tensor:
-    """[batch or 1, tokens], on the CPU."""
+    """[batch or 1, tokens], or with axes before those, on the CPU."""
     if position_ids is None:
         return torch.arange(past, past + length, device="cpu").unsqueeze(0)
-    if not isinstance(position_ids, Tensor) or position_ids.shape not in ((batch, length), (1, length)):
+    is_tensor = isinstance(position_ids, Tensor) and position_ids.ndim <= 3
+    if not is_tensor or position_ids.shape[-2:] not in ((batch, length), (1, length)):
         raise ValueError(
             f"position_ids must be [batch or 1, tokens] = {[batch, length]}, for the whole sequence; got "
             f"{_shape(position_ids)}"
         )
     return position_ids.cpu()
+
+
+def text_positions(positions: Tensor) -> Tensor:
+    """Those that mark documents. Of four axes it is the first; time, height and width alone mark none."""
+    if positions.ndim == 2:
+        return positions
+    return positions[0] if len(positions) == 4 else torch.arange(positions.shape[2], device="cpu").unsqueeze(0)
 
 
 def check_stated_documents(inputs: Inputs, starts: Tensor) -> None:
@@ -90,9 +122,11 @@ def check_ids(name: str, ids: Tensor, count: int) -> None:
         raise ValueError(f"{name} has values outside the vocabulary, 0 to {count - 1}; check the tokenizer")
 
 
-def weights_sample(model: Any) -> Tensor | None:
+def weights_sample(model: Any, decoder: Any) -> Tensor | None:
     """Enough to expose ranks that were initialised apart, or that train without averaging their gradients."""
-    weights = (model.get_input_embeddings().weight, model.base_model.norm.weight)
+    owners = (decoder,) if model is decoder or model.can_generate() else (decoder, model)  # a classifier's head is new
+    last = [next(w for child in reversed(list(owner.children())) for w in child.parameters()) for owner in owners]
+    weights = (*islice(decoder.get_input_embeddings().parameters(), 1), *last)
     whole = [w for w in weights if not (hasattr(w, "to_local") or w.is_meta)]  # not sharded or offloaded
     return torch.cat([w.detach().flatten()[-1024:].float().cpu() for w in whole]) if whole else None
 

@@ -10,8 +10,9 @@ from torch import nn
 
 from sp_attn import Layout
 from sp_attn.comm.group import GroupLike
-from sp_attn.integrations.transformers import attention, forward, generation
-from sp_attn.integrations.transformers.families import require_supported
+from sp_attn.integrations.transformers import attention, forward, generation, heads, parts
+from sp_attn.integrations.transformers.acceptance import require_language_model
+from sp_attn.integrations.transformers.current import follow_step_argument
 from sp_attn.integrations.transformers.loss import ShardedLoss
 from sp_attn.integrations.transformers.state import State, state_of
 
@@ -19,14 +20,16 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def parallelize(model: Model, group: GroupLike = None, **options: Any) -> Model:
-    """Make a causal language model share each sequence among the ranks of `group`, and return it.
+    """Make a language model share each sequence among the ranks of `group`, and return it.
 
     Every rank then passes the same whole batch. `options` are those of `SPAttention` that the model leaves open.
     """
-    require_supported(model)
-    if state_of(model) is not None:
+    require_language_model(model)
+    if any(map(state_of, model.modules())):
         raise ValueError("this model is already parallelized; for another group or other options, load it again")
-    _install(model, State(group, options))
+    decoder = parts.decoder_of(model)
+    decoder_name = next(name for name, module in model.named_modules() if module is decoder)
+    _install(model, decoder, State(group, options, decoder_name))
     return model
 
 
@@ -38,23 +41,31 @@ def last_layout(model: nn.Module) -> Layout:
     return state.last_layout
 
 
-def _install(model: Any, state: State) -> None:
+def _install(model: Any, decoder: Any, state: State) -> None:
     _own_config(model)
-    model.set_attn_implementation(attention.register())
-    model.loss_function = ShardedLoss(model.loss_function)
-    model._sp_attn_state = model.base_model._sp_attn_state = state
-    _wrap(model, "forward", forward.of_language_model)
-    _wrap(model.base_model, "forward", forward.of_decoder)
-    _wrap(model, "generate", generation.generate_in_step)
-    _wrap(model, "init_continuous_batching", generation.refuse_continuous_batching)
+    # `set_attn_implementation` goes by a class's source text. The probe goes by what the layers do.
+    decoder.config.get_text_config()._attn_implementation = attention.register()
+    model._sp_attn_state = decoder._sp_attn_state = state
+    _wrap(decoder, "forward", forward.of_decoder)
+    heads.give_pooler_all_tokens(decoder)
+    for block in parts.blocks_with_handled_layers(decoder):
+        block.forward = functools.partial(follow_step_argument, block.forward)
+    if model is not decoder:
+        _wrap(model, "forward", forward.of_model)
+    if model.can_generate():
+        model.loss_function = ShardedLoss(model.loss_function)
+        _wrap(model, "generate", generation.generate_in_step)
+        _wrap(model, "init_continuous_batching", generation.refuse_continuous_batching)
 
 
 def _own_config(model: Any) -> None:
     """The config names the attention function, and other models may have been built from the same object."""
-    shared, own = model.config, copy.deepcopy(model.config)
+    copies: dict[int, Any] = {}  # by the id of each original, the configs inside it included
+    original = model.config
+    copy.deepcopy(original, copies)
     for module in model.modules():
-        if getattr(module, "config", None) is shared:
-            module.config = own
+        if "config" in vars(module):
+            module.config = copies.get(id(module.config), module.config)
 
 
 def _wrap(module: Any, name: str, replacement: Callable[..., Any]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from sp_attn.integrations.transformers.current import current
 from sp_attn.integrations.transformers.step import Step
 
 
@@ -14,9 +15,9 @@ class ShardedLoss:
     def __init__(self, stock: Callable[..., Tensor]) -> None:
         self.stock = stock
 
-    def __call__(self, *args: Any, sp_attn_step: Step | None = None, **kwargs: Any) -> Tensor:
-        step = sp_attn_step
-        if step is None or step.targets is None:  # the user's own call, on logits of their own
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        step = current()
+        if not isinstance(step, Step) or step.targets is None:  # the user's own call, on logits of their own
             return self.stock(*args, **kwargs)
         kwargs.update(shift_labels=step.layout.shard(step.targets.ids), num_items_in_batch=step.targets.divisor)
         loss = self.stock(*args, **kwargs)

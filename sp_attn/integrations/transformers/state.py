@@ -1,5 +1,6 @@
 """What `parallelize` keeps on a model."""
 
+from collections.abc import Hashable
 from typing import Any, NoReturn
 
 from sp_attn import Layout, SPAttention
@@ -12,7 +13,7 @@ _SET_BY_THE_MODEL = ("causal", "window_size", "softmax_scale", "softcap", "spars
 
 
 class State:
-    def __init__(self, group: GroupLike, options: dict[str, Any]) -> None:
+    def __init__(self, group: GroupLike, options: dict[str, Any], decoder_name: str) -> None:
         if conflicts := [name for name in _SET_BY_THE_MODEL if name in options]:
             raise UnsupportedError(
                 f"{', '.join(conflicts)} cannot be passed to parallelize: the model defines what its layers attend to "
@@ -23,24 +24,34 @@ class State:
             raise UnsupportedError("a language model has no timestep; drop skip_softmax's disabled_until_timestep")
         self.group = GroupRef(group)
         self.check = StepCheck(group, options)
-        self.last_layout: Layout | None = None
+        self.last_layout: Layout | None = None  # of the latest forward's logits
+        self.last_shard: Layout | None = None  # and of its layers
+        self.decoder_prefix = decoder_name and f"{decoder_name}."
+        self.probed: dict[int, Any] = {}  # what probes found, by the modules and hooks they saw
+        self.acting_hooks: set[Hashable] = set()  # of the user's, those that have changed a value
+        self.findings: Any = None  # the latest for the decoder
         self._options = options
         self._modules: dict[tuple, SPAttention] = {}  # one per kind of layer in the model
 
     def __deepcopy__(self, _: dict) -> "State":
-        return State(self.group.group, self._options)
+        return State(self.group.group, self._options, self.decoder_prefix[:-1])
 
     def __reduce__(self) -> NoReturn:  # pickle would bring back the stock forward
         raise UnsupportedError("a parallelized model cannot be pickled; save it with save_pretrained() or state_dict()")
 
-    def attention(self, window: int | None, scale: float | None, softcap: float | None) -> SPAttention:
-        """`window` counts the query's own token, as Transformers does."""
-        kind = window, scale, softcap
+    def decoder_in(self, model: Any) -> Any:
+        """Looked up by name, since wrappers and copies replace modules."""
+        return model.get_submodule(self.decoder_prefix[:-1])
+
+    def attention(
+        self, causal: bool, before: int | None, after: int | None, scale: float | None, softcap: float | None
+    ) -> SPAttention:
+        kind = causal, before, after, scale, softcap
         if kind not in self._modules:
             self._modules[kind] = SPAttention(
                 self.group.group,
-                causal=True,
-                window_size=(-1 if window is None else window - 1, -1),
+                causal=causal,
+                window_size=(-1 if before is None else before, -1 if after is None else after),
                 softmax_scale=scale,
                 softcap=softcap or 0.0,
                 **{**self._options, "check": False},

@@ -8,38 +8,50 @@ from torch import Tensor
 from sp_attn import Layout
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.step_check import autocast_dtype
+from sp_attn.integrations.token_mixing import refuse_token_mixing
 from sp_attn.integrations.transformers import cache, documents
 from sp_attn.integrations.transformers import inputs as checks
-from sp_attn.integrations.transformers.families import refuse_mixing_layers
-from sp_attn.integrations.transformers.inputs import Inputs, setting
+from sp_attn.integrations.transformers.acceptance import refuse_failure, refuse_mixing
+from sp_attn.integrations.transformers.heads import Head
+from sp_attn.integrations.transformers.inputs import CACHE_NAMES, Inputs, setting
+from sp_attn.integrations.transformers.probe import Findings
 from sp_attn.integrations.transformers.state import State
 from sp_attn.integrations.transformers.targets import targets_of
 
-CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output's field; releases have either or both
+# A step takes these from the call of the model, and all others from the call of its decoder.
+HEAD_ARGUMENTS = ("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep")
 
 
 class Step:
-    """Travels to the layers as a keyword argument, which checkpointing replays. FSDP would copy a dataclass."""
+    """Travels to the layers in their mask, which checkpointing replays. FSDP would copy a dataclass."""
 
     layout: Layout
     cache: Any  # what the forward returns as its cache
     fills_cache: bool
 
-    def __init__(self, model: Any, state: State, inputs: Inputs) -> None:
-        """Collective."""
-        self.state = state
-        with state.check.forward() as fields:
-            fields.update(self._read(model, inputs))
-        state.last_layout = self.layout
+    def __init__(self, model: Any, decoder: Any, inputs: Inputs, findings: Findings, head: Head) -> None:
+        """Collective. `model` is the decoder itself if that was called on its own."""
+        self.state: State = decoder._sp_attn_state
+        self._findings = findings
+        self._cache_layers = iter(findings.cache_layers)
+        config = decoder.config.get_text_config()
+        layers = max((config.num_hidden_layers - 1, *findings.cache_layers)) + 1
+        with self.state.check.forward() as fields:
+            refuse_failure(decoder, findings)
+            fields.update(self._read(model, decoder, inputs, head, layers))
+            self._refuse_what_one_rank_would(model, decoder, inputs, config)
+        self.state.last_shard = self.state.last_layout = self.layout
+        if inputs.get("labels") is not None and self.targets is None:  # the head gets all tokens
+            self.state.last_layout = Layout.replicated(self.layout.seq_len, self.state.group.group)
         if self.fills_cache:
-            self.cache = cache.open_for(self.cache, model.config.num_hidden_layers, state.group.group)
+            self.cache = cache.open_for(self.cache, layers, self.state.group.group)
 
-    def _read(self, model: Any, inputs: Inputs) -> dict[str, Any]:
+    def _read(self, model: Any, decoder: Any, inputs: Inputs, head: Head, layers: int) -> dict[str, Any]:
         """Returns what must be alike on all ranks."""
-        checks.refuse_inexact(model, inputs)
+        is_causal = self._findings.is_causal
+        checks.refuse_inexact(decoder, inputs, is_causal)
         self.tokens_name, tokens = checks.tokens_of(inputs)
         batch, length = tokens.shape[:2]
-        layers = model.config.num_hidden_layers
         self.cache = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
         self.past = 0 if self.cache is None else cache.length_of(self.cache, layers)
         mask = inputs.get("attention_mask")
@@ -48,46 +60,94 @@ class Step:
             cache.check_past(self.cache, self.valid)
         valid = self.valid[:, self.past :]
         positions = checks.positions_of(inputs.get("position_ids"), batch, length, self.past)
-        self.targets = targets_of(model, inputs, (batch, length))
+        self._per_token = {self.tokens_name: tokens, **checks.per_token_inputs(decoder, inputs, (batch, length))}
+        self.targets = targets_of(model, inputs, (batch, length)) if head.predicts_tokens else None
+        self.logits_to_keep = inputs.get("logits_to_keep", 0) if head.predicts_tokens else 0
 
         gradients = torch.is_grad_enabled() and any(x.requires_grad for x in (tokens, *model.parameters()))
-        checkpoints = gradients and model.training and model.base_model.gradient_checkpointing
-        stock_caches = self.cache is not None or (bool(setting(model, inputs, "use_cache")) and not checkpoints)
-        starts = documents.later_starts(
-            positions.expand(batch, -1), None if mask is None else valid, jumps_count=not stock_caches
+        self.checkpoints = gradients and decoder.training and decoder.is_gradient_checkpointing
+        asks_for_cache = is_causal and bool(setting(decoder, inputs, "use_cache")) and not self.checkpoints
+        stock_caches = self.cache is not None or asks_for_cache
+        self.starts = documents.later_starts(
+            checks.text_positions(positions).expand(batch, -1),
+            None if mask is None else valid,
+            jumps_count=is_causal and not stock_caches,
         )
-        checks.check_stated_documents(inputs, starts)
-        self.layout, self.is_sharded, self.cu_seqlens, self.joined_layout = documents.deal(starts, self.state.group)
+        checks.check_stated_documents(inputs, self.starts)
+        deal = documents.deal(self.starts, self.state.group)
+        self.layout, self.is_sharded, self.cu_seqlens, self.joined_layout = deal
+        self.is_split = self.is_sharded and self.state.group.resolve().size > 1
         self._choose_cache(inputs, stock_caches, gradients, layers)
 
-        if self.is_sharded and self.state.group.resolve().size > 1:
-            refuse_mixing_layers(model, with_head=self.targets is not None)
-        if self.is_sharded and self.tokens_name == "input_ids":
-            checks.check_ids("input_ids", tokens, model.config.vocab_size)
-        self.positions = self.layout.shard(positions).to(tokens.device)
+        if inputs.get("position_ids") is None and self._findings.numbering:
+            positions = self._findings.numbering(inputs.get("input_ids"), self.valid, self.past)
+        self.positions = self.layout.shard(positions, -1).to(tokens.device)
         self.last_position = int(positions.max())
         self.key_mask = None if valid.all() else self.layout.shard(valid).to(tokens.device)
-        self.logits_to_keep = inputs.get("logits_to_keep", 0)
+        labels = inputs.get("labels")
         return {
-            self.tokens_name: tokens,
+            **self._per_token,
             "attention_mask": valid,
             "position_ids": positions,
             "documents": self.cu_seqlens,
-            "labels": self.targets and self.targets.ids,
+            "labels": self.targets.ids if self.targets else labels if isinstance(labels, Tensor) else None,
             "num_items_in_batch": self.targets and float(self.targets.divisor),
             "cache": cache.summary(self.cache) if self.past else self.fills_cache,
             "gradients": gradients,
             "training mode": model.training,
-            "gradient checkpointing": checkpoints,
+            "gradient checkpointing": self.checkpoints,
             "autocast": autocast_dtype(tokens.device),
             "logits_to_keep": self.logits_to_keep,
-            **{name: setting(model, inputs, name) for name in ("output_hidden_states", "output_router_logits")},
-            "dtype": model.dtype,
-            "weights (load the same ones, and train under DDP or FSDP)": checks.weights_sample(model),
+            **{name: setting(decoder, inputs, name) for name in ("output_hidden_states", "output_router_logits")},
+            "head": tuple(head),
+            "dtype": decoder.dtype,
+            "weights (load the same ones, and train under DDP or FSDP)": checks.weights_sample(model, decoder),
         }
+
+    def _refuse_what_one_rank_would(self, model: Any, decoder: Any, inputs: Inputs, config: Any) -> None:
+        """What would be wrong on a shard, or would fail only on the rank that holds a certain token."""
+        self.refuse_mixing(decoder, self._findings)
+        if not self.is_sharded:
+            return
+        if self.is_split and self.targets is not None and (head := model.get_output_embeddings()) is not None:
+            refuse_token_mixing(head.named_modules(prefix="lm_head"))
+        if self.tokens_name == "input_ids":
+            checks.check_ids("input_ids", inputs["input_ids"], config.vocab_size)
+        if "token_type_ids" in self._per_token:
+            count = getattr(config, "type_vocab_size", config.vocab_size)
+            checks.check_ids("token_type_ids", inputs["token_type_ids"], count)
+        limit = self._findings.position_limit
+        if limit is not None and self.last_position >= limit:
+            raise ValueError(f"the model has learned {limit} positions, and this input needs {self.last_position + 1}")
+
+    def refuse_mixing(self, decoder: Any, findings: Findings) -> None:
+        """On a whole sequence, only a cache hides earlier tokens from a layer."""
+        if self.is_split or self.past:
+            refuse_mixing(decoder, findings, self.is_split)
+
+    def local_inputs(self, inputs: Inputs) -> Inputs:
+        """The decoder's arguments on this rank. It gets no cache, since attention takes that from the step."""
+        local = {name: value for name, value in inputs.items() if name not in (*CACHE_NAMES, *HEAD_ARGUMENTS)}
+        local.update({name: self.layout.shard(x) for name, x in self._per_token.items()})
+        mask = self.key_mask
+        if mask is None:  # without one, the stock code would look for documents in this rank's positions
+            mask = self.positions.new_ones(local[self.tokens_name].shape[:2], dtype=torch.bool)
+        local.update(attention_mask=mask, position_ids=self.positions, use_cache=False, return_dict=True)
+        return local
+
+    @property
+    def indices(self) -> Tensor:
+        """Of this rank's tokens, counted from the first cached one."""
+        return self.layout.positions() + self.past
+
+    def next_cache_layer(self) -> Any:
+        """That of this forward's next call of attention."""
+        return self.cache.layers[next(self._cache_layers)]
 
     def _choose_cache(self, inputs: Inputs, stock_caches: bool, gradients: bool, layers: int) -> None:
         """Configs ask for a cache by default, in training too, so only a cache that was passed in is binding."""
+        if self.cache is not None and not self._findings.is_causal:
+            raise UnsupportedError("a model with bidirectional layers cannot continue from a cache; drop it")
         if self.cache is not None and gradients:
             raise UnsupportedError("a sharded cache has no backward. Call the model under torch.no_grad(), or drop it.")
         if self.cache is not None and self.cu_seqlens:
@@ -95,7 +155,7 @@ class Step:
                 "position_ids restart, which marks packed documents, but a cache holds one document a row. Drop the "
                 "cache, or give each document a row."
             )
-        wanted = self.cache is not None or self.targets is None or bool(inputs.get("use_cache"))
+        wanted = self.cache is not None or inputs.get("labels") is None or bool(inputs.get("use_cache"))
         self.fills_cache = stock_caches and wanted and not gradients and not self.cu_seqlens
         if stock_caches and not self.fills_cache:
             self.cache = cache.unfilled(layers)

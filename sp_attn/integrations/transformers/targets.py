@@ -33,6 +33,6 @@ def targets_of(model: Any, inputs: Inputs, shape: tuple[int, int]) -> Targets | 
     if name == "labels":
         ids = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=ignored)
     counted = ids != ignored
-    check_ids(name, ids * counted, model.config.vocab_size)
+    check_ids(name, ids * counted, model.config.get_text_config().vocab_size)
     divisor = inputs.get("num_items_in_batch")
     return Targets(ids, counted.sum() if divisor is None else divisor)
