@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sp_attn.call.admission import Settings, admit
-from sp_attn.call.cached import attend_with_cache, with_cached_keys
+from sp_attn.call.cached import attend_with_cache, explain_with_cache
 from sp_attn.call.eager import attend
 from sp_attn.call.explanation import Explanation, explain
 from sp_attn.call.in_graph import attend_in_graph
@@ -101,7 +101,7 @@ class SPAttention(torch.nn.Module):
             call = call._replace(q=q, k=k, v=v, gate=gate)
         group = self._settings.group.resolve()
         request = admit(self._settings, group, call, check=False).request
-        return explain(request if call.cache is None else with_cached_keys(request, call), group.rank)
+        return explain(request, group.rank) if call.cache is None else explain_with_cache(request, call, group.rank)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _ARGUMENT_NAMES:  # it would be accepted and have no effect

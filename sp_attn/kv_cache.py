@@ -8,59 +8,16 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from sp_attn.comm import tokens
+from sp_attn.cache_storage import growing
+from sp_attn.cache_storage.growing import Contents, Owner
+from sp_attn.cache_storage.reserved import Reserved
 from sp_attn.comm.group import Group, GroupLike, GroupRef
 from sp_attn.layout import require_same_ranks
-from sp_attn.plan.geometry.placement import Placement, contiguous, placed
-from sp_attn.plan.holders import cropped, grow
+from sp_attn.plan.retention import ALL, Retention
 from sp_attn.support.checks import integer, integers
+from sp_attn.support.limits import Limit
 
 _STORED_VERSION = 1
-# A new buffer has a quarter more rows than it needs, and a few on top.
-_SPARE_DIVISOR = 4
-_SPARE_ROWS = 16
-
-
-class Owner(NamedTuple):
-    """The rank whose part of the tokens a cache holds."""
-
-    rank: int  # in the group
-    global_ranks: tuple[int, ...]  # of the group's members
-
-    @classmethod
-    def of(cls, group: Group) -> Self:
-        return cls(group.rank, tuple(group.global_ranks()))
-
-    def __str__(self) -> str:
-        size = len(self.global_ranks)
-        members = f"{list(self.global_ranks)!r:.100}"
-        return f"rank {self.rank} of {size} (global rank {self.global_ranks[self.rank]}, in the group {members})"
-
-
-class Contents(NamedTuple):
-    """Buffers have spare rows after this rank's tokens. Writing there leaves earlier `Contents` valid."""
-
-    owner: Owner
-    placement: Placement
-    k: Tensor  # [batch, capacity, kv_heads, head_dim]
-    v: Tensor  # [batch, capacity, kv_heads, value_dim]
-    key_mask: Tensor | None  # [batch, capacity, 1 or heads]
-
-    @property
-    def rows(self) -> int:
-        """Those of each buffer that hold tokens."""
-        return self.placement.local_lengths[self.owner.rank]
-
-    def buffers(self) -> dict[str, Any]:
-        """By field name, without an absent key mask."""
-        buffers = {"k": self.k, "v": self.v}
-        return buffers if self.key_mask is None else {**buffers, "key_mask": self.key_mask}
-
-    def in_use(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """k, v and the key mask, shaped as a call takes them."""
-        rows = self.rows
-        key_mask = None if self.key_mask is None else self.key_mask[:, :rows].mT
-        return self.k.narrow(1, 0, rows), self.v.narrow(1, 0, rows), key_mask
 
 
 class ShardedKVCache:
@@ -68,40 +25,49 @@ class ShardedKVCache:
 
     Every rank keeps about an equal part of the tokens. All ranks must `reorder`, `crop` and `reset` alike;
     none of those communicates. To store a cache, every rank saves and loads its own.
+
+    With `capacity`, the first call reserves room for that many tokens, and decode steps can be captured in a CUDA
+    graph. With `keep_last`, older tokens, but for the first `keep_first`, are freed once a call ends.
     """
 
-    def __init__(self, group: GroupLike = None) -> None:
+    def __init__(
+        self, group: GroupLike = None, *, capacity: int | None = None, keep_last: int | None = None, keep_first: int = 0
+    ) -> None:
         # None once loaded, since a process group cannot be stored. The contents' owner then decides who may use it.
         self._group: GroupRef | None = GroupRef(group)
-        self._contents: Contents | None = None
+        self._retention = _checked_retention(capacity, keep_last, keep_first)
+        self._contents: Contents | Reserved | None = None
         self._reorder_digest = 0  # for the ranks to compare
         self._is_freshly_loaded = False
 
     @property
     def seq_len(self) -> int:
-        """The number of tokens on all ranks together."""
-        return 0 if self._contents is None else self._contents.placement.length
+        """The number of tokens on all ranks together, freed ones included."""
+        return 0 if self._contents is None else self._contents.seq_len
 
     @property
     def nbytes(self) -> int:
         """The memory that this rank holds, spare room included."""
-        return 0 if self._contents is None else sum(buffer.nbytes for buffer in self._contents.buffers().values())
+        buffers = {} if self._contents is None else self._contents.buffers()
+        return sum(buffer.untyped_storage().nbytes() for buffer in buffers.values())
 
     def reset(self) -> None:
-        """Forget all tokens and free their memory."""
-        self._contents = None
+        """Forget all tokens and free their memory, unless a CUDA graph writes to it."""
+        contents = self._contents
+        self._contents = contents.cropped(0, 0) if isinstance(contents, Reserved) and contents.is_captured else None
         self._reorder_digest = 0
         self._is_freshly_loaded = False
 
     def crop(self, n: int) -> None:
-        """Keep the first `n` tokens."""
+        """Keep the first `n` tokens. Freed ones do not come back."""
         length = integer("crop's n, the number of tokens to keep,", n, 0)
         if length > self.seq_len:
             raise ValueError(f"crop's n is the number of tokens to keep, at most seq_len, {self.seq_len}; got {length}")
         if self._contents is None or length == 0:
             self.reset()
         else:
-            self._contents = self._contents._replace(placement=cropped(self._contents.placement, length))
+            freed = self._retention.freed_after_crop(length, self._contents.freed)
+            self._contents = self._contents.cropped(length, freed)
 
     def reorder(self, indices: Sequence[int] | Tensor) -> None:
         """Make batch row i a copy of the present row `indices[i]`, as beam search needs. The batch may change size."""
@@ -112,9 +78,7 @@ class ShardedKVCache:
         batch = contents.k.shape[0]
         if not all(0 <= index < batch for index in order):
             raise ValueError(f"indices must be batch rows, from 0 to {batch - 1}; got {list(order)!r:.200}")
-        index = torch.tensor(order, dtype=torch.int64, device=contents.k.device)
-        reordered = {name: buffer.index_select(0, index) for name, buffer in contents.buffers().items()}
-        self._contents = contents._replace(**reordered)
+        self._contents = contents.reordered(torch.tensor(order, dtype=torch.int64, device=contents.k.device))
         self._reorder_digest = zlib.crc32(repr(order).encode(), self._reorder_digest)
 
     def __copy__(self) -> Self:
@@ -131,7 +95,8 @@ class ShardedKVCache:
         return {
             "version": _STORED_VERSION,
             "reorder_digest": self._reorder_digest,
-            "contents": None if self._contents is None else _stored(self._contents),
+            "retention": self._retention._asdict(),
+            "contents": None if self._contents is None else growing.stored(self._contents.in_order()),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -141,34 +106,25 @@ class ShardedKVCache:
             remedy = "fill a new cache" if version is None else "upgrade sp_attn, or fill a new cache"
             raise ValueError(f"this stored cache has version {version}, and only {_STORED_VERSION} opens; {remedy}")
         self._group = None
-        self._contents = None if state["contents"] is None else _restored(state["contents"])
+        self._retention = Retention(**state.get("retention", {}))
+        self._contents = None if state["contents"] is None else growing.restored(state["contents"])
         self._reorder_digest = state["reorder_digest"]
         self._is_freshly_loaded = True
 
     def __repr__(self) -> str:
-        return f"ShardedKVCache(seq_len={self.seq_len})"
+        return f"ShardedKVCache(seq_len={self.seq_len}{'' if self._retention == ALL else f', {self._retention}'})"
 
 
-def _stored(contents: Contents) -> dict[str, Any]:
-    stored = {
-        "rank": contents.owner.rank,
-        "global_ranks": contents.owner.global_ranks,
-        "ranges_per_rank": contents.placement.owned,
-    }
-    for name, buffer in contents.buffers().items():
-        # Copy: a view would be saved with its whole buffer, whose spare rows are uninitialised memory.
-        stored[name] = buffer[:, : contents.rows].clone(memory_format=torch.contiguous_format)
-    return stored
-
-
-def _restored(stored: dict[str, Any]) -> Contents:
-    return Contents(
-        owner=Owner(stored["rank"], stored["global_ranks"]),
-        placement=placed(stored["ranges_per_rank"]),
-        k=stored["k"],
-        v=stored["v"],
-        key_mask=stored.get("key_mask"),
+def _checked_retention(capacity: Any, keep_last: Any, keep_first: Any) -> Retention:
+    retention = Retention(
+        None if capacity is None else integer("capacity", capacity, 1),
+        None if keep_last is None else integer("keep_last", keep_last, 0),
+        integer("keep_first", keep_first, 0),
     )
+    Limit.TOKENS.check(max(retention.as_numbers()))
+    if retention.keep_first and keep_last is None:
+        raise ValueError("keep_first names the tokens that keep_last does not free; pass keep_last too, or drop it")
+    return retention
 
 
 class Kind(NamedTuple):
@@ -206,8 +162,7 @@ def cache_signature(cache: ShardedKVCache, group: Group) -> tuple[Kind | None, i
             f"cache belongs to {contents.owner}, but is used by {Owner.of(group)}. It holds one rank's part of the "
             "tokens: let each rank save and load its own, in a group of the same ranks, or call cache.reset()."
         )
-    mask_heads = None if contents.key_mask is None else contents.key_mask.shape[2]
-    return _kind(contents.k, contents.v), mask_heads
+    return _kind(contents.k, contents.v), contents.mask_heads
 
 
 def check_fit(cache: ShardedKVCache, group: Group, q: Tensor, k: Tensor, v: Tensor) -> int | None:
@@ -217,67 +172,51 @@ def check_fit(cache: ShardedKVCache, group: Group, q: Tensor, k: Tensor, v: Tens
         return None
     for name, held, given in zip(Kind._fields, kind, _kind(k, v), strict=True):
         if held != given:
+            is_captured = isinstance(cache._contents, Reserved) and cache._contents.is_captured
+            remedy = "a new cache, as a CUDA graph holds this one," if is_captured else "cache.reset()"
             raise ValueError(
                 f"cache holds keys and values of {name} {held}, but this call's have {given}. Use one cache for each "
-                "layer, and cache.reset() before a new batch."
+                f"layer, and {remedy} before a new batch."
             )
     if mask_heads not in (None, 1, q.shape[2]):
         raise ValueError(f"cache remembers a key_mask for {mask_heads} heads, but q has {q.shape[2]}")
     return mask_heads
 
 
-def placement_of(cache: ShardedKVCache, size: int) -> Placement:
-    return contiguous(0, size) if cache._contents is None else cache._contents.placement
-
-
 def summary(cache: ShardedKVCache) -> str:
-    """Differs among ranks that have not appended, cropped and reordered alike."""
-    if cache._contents is None:
-        return "empty"
+    """Differs among ranks that have not built, appended, cropped and reordered alike."""
+    held = "empty" if cache._contents is None else cache._contents.summary
     reorders = f", reordered ({cache._reorder_digest:08x})" if cache._reorder_digest else ""
-    return cache._contents.placement.summary + reorders
+    return held + reorders + ("" if cache._retention == ALL else f", {cache._retention}")
 
 
-def appended(
-    cache: ShardedKVCache, group: Group, arriving: Placement, k: Tensor, v: Tensor, key_mask: Tensor | None
-) -> Contents:
-    """The cache's contents with new tokens after them. Nothing shows in the cache until `commit`.
+def retention_of(cache: ShardedKVCache) -> Retention:
+    return cache._retention
 
-    `key_mask` is [batch, heads, keys], with at least as many heads as the cache's, and given if that has one.
-    """
-    held = placement_of(cache, group.size)
-    growth = grow(held, arriving)
-    old_buffers = {} if cache._contents is None else cache._contents.buffers()
 
-    def extended(name: str, x: Tensor) -> Tensor:
-        kept_here = tokens.move(x.detach(), arriving, growth.new, group)
-        return _written(old_buffers.get(name), held.local_lengths[group.rank], kept_here)
+def contents_of(cache: ShardedKVCache) -> Contents | Reserved | None:
+    return cache._contents
 
-    return Contents(
-        owner=Owner.of(group),
-        placement=growth.whole,
-        k=extended("k", k),
-        v=extended("v", v),
-        key_mask=None if key_mask is None else extended("key_mask", key_mask.mT),
-    )
+
+def set_capacity(cache: ShardedKVCache, capacity: int | None) -> None:
+    """The next call moves the tokens to buffers of that size. No graph of the cache may be replayed afterwards."""
+    cache._contents = None if cache._contents is None else cache._contents.in_order()
+    cache._retention = cache._retention._replace(capacity=capacity)
+
+
+def reserve(cache: ShardedKVCache, group: Group, like_k: Tensor, like_v: Tensor) -> Reserved:
+    """The buffers of a cache with a capacity, which its first call makes. Collective."""
+    contents = cache._contents
+    if contents is None:
+        contents = Reserved(Owner.of(group), cache._retention, like_k, like_v)
+    elif isinstance(contents, Contents):
+        contents = Reserved.holding(contents, cache._retention, group)
+    cache._contents = contents
+    cache._is_freshly_loaded = False
+    return contents
 
 
 def commit(cache: ShardedKVCache, contents: Contents) -> None:
-    cache._contents = contents
+    """End a call on a cache without a capacity. `contents` has the cached and the new tokens."""
+    cache._contents = growing.without_old_tokens(contents, cache._retention)
     cache._is_freshly_loaded = False
-
-
-def _written(buffer: Tensor | None, start: int, x: Tensor) -> Tensor:
-    """`buffer` with `x` from row `start` on. It is a new one if the old lacks room, or a key mask gains heads."""
-    batch, added, heads = x.shape[:3]
-    rows = start + added
-    if buffer is None or buffer.shape[1] < rows or buffer.shape[2] != heads:
-        capacity = rows + rows // _SPARE_DIVISOR + _SPARE_ROWS
-        larger = x.new_empty(batch, capacity, *x.shape[2:])
-        # Only a key mask can start later than the cache, and the tokens from before it are all visible.
-        larger[:, :start] = True if buffer is None else buffer[:, :start]
-        buffer = larger
-    if added:
-        with torch.inference_mode():  # a buffer that was made or copied in this mode can be written in no other
-            buffer.narrow(1, start, added).copy_(x)
-    return buffer

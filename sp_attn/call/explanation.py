@@ -15,8 +15,10 @@ from sp_attn.plan.model import Tactic
 from sp_attn.plan.schedule.lifetimes import peak_bytes
 from sp_attn.plan.schedule.passes import Passes, draft_decode
 from sp_attn.plan.schedule.steps import SIDE, Attend, AttendSparse, Schedule, Send
+from sp_attn.runtime.decode_step import DecodeStep
 
 _MOST_STEPS_SHOWN = 120  # of each pass
+_HOST_BOUND = "bound by   the host. Replay the call from a CUDA graph; for a model, parallelize(..., cuda_graphs=True)"
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Explanation:
 
 def explain(request: Request, rank: int) -> Explanation:
     if request.form.has_cache and keeps_kv_home(request):
-        return _explain_decode(request, rank)
+        return explain_decode(request, rank)
     program, plan, tactic = prepare(request, rank)
     forward, backward, passed_over = request.selection
     chosen = estimate(plan.problem, conditions_of(request), tactic)
@@ -60,6 +62,8 @@ def explain(request: Request, rank: int) -> Explanation:
         f"memory     {peak_bytes(program.passes.steps) / 2**20:,.1f} MiB at the peak, without inputs or scratch",
         f"predicted  {_milliseconds(chosen.seconds)}, of which {_milliseconds(chosen.attention_seconds)} is attention",
     ]
+    if chosen.is_bound_by_host and request.form.device.type == "cuda" and not request.form.has_cache:
+        lines.append(_HOST_BOUND)
     backends = ["backends passed over", *(f"  {reason}" for reason in passed_over)] if passed_over else []
 
     def describe() -> str:
@@ -95,13 +99,17 @@ def _other_strategies(request: Request, chosen: Estimate) -> list[str]:
     return lines
 
 
-def _explain_decode(request: Request, rank: int) -> Explanation:
+def explain_decode(request: Request, rank: int, step: DecodeStep | None = None) -> Explanation:
+    """`step` runs in place of the schedule, and moves the same bytes."""
     problem, conditions = problem_of(request), conditions_of(request)
-    backend = request.selection.forward.backend
-    passes = prepare_decode(request, rank).passes
-    sent, received = _traffic(passes.forward, rank)
+    backend = step.backend if step else request.selection.forward.backend
     busiest = max(range(problem.keys.size), key=problem.keys.local_lengths.__getitem__)
-    its_passes = draft_decode(build_decode_plan(problem, busiest), conditions.details)
+    if problem.keys.size == 1:  # there are no ranks' parts to merge
+        passes = its_passes = prepare(request, rank).program.passes
+    else:
+        passes = prepare_decode(request, rank).passes
+        its_passes = draft_decode(build_decode_plan(problem, busiest), conditions.details)
+    sent, received = _traffic(passes.forward, rank)
     seconds = Pricer(conditions.machine, conditions.details, busiest).price(its_passes).seconds
     lines = [
         f"strategy   decode on {problem.keys.size} rank(s): all queries meet each rank's cached keys, and no K/V move",
@@ -109,7 +117,7 @@ def _explain_decode(request: Request, rank: int) -> Explanation:
         f"bytes      {sent:,} sent, {received:,} received in the forward",
         f"predicted  {_milliseconds(seconds)}",
     ]
-    text = "\n".join(lines + _listing(passes))
+    text = "\n".join(lines + (step.listing() if step else _listing(passes)))
     return Explanation("decode", 1, backend.name, None, sent, received, seconds, lambda: text)
 
 

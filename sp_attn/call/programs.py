@@ -12,7 +12,8 @@ from sp_attn.plan.choose import Conditions, Strategy, choose, estimate, rank_str
 from sp_attn.plan.cost import CPU, GPU, Machine
 from sp_attn.plan.estimate import Estimate
 from sp_attn.plan.geometry.band_mask import fitted_mask
-from sp_attn.plan.geometry.ranges import count
+from sp_attn.plan.geometry.ranges import count, span
+from sp_attn.plan.geometry.without_keys import without_freed
 from sp_attn.plan.model import Details, Plan, Problem, Tactic
 from sp_attn.plan.schedule.passes import draft_decode, draft_passes
 from sp_attn.runtime.context import Setup
@@ -88,8 +89,8 @@ def problem_of(request: Request) -> Problem:
             f"sparse has the grid {sparse.grid} of {sparse.tokens} tokens, but the whole sequence has {queries.length} "
             f"queries and {keys.length} keys; give the (time, height, width) of all ranks' tokens together"
         )
-    mask = fitted_mask(queries.length, keys.length, form.options.band, boundaries)
-    return Problem(queries, keys, mask, form.heads, form.kv_heads)
+    mask = fitted_mask(queries.length, keys.length + span(request.freed), form.options.band, boundaries)
+    return Problem(queries, keys, without_freed(mask, queries.length, request.freed), form.heads, form.kv_heads)
 
 
 def conditions_of(request: Request) -> Conditions:

@@ -18,6 +18,7 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.kv_cache import check_fit
 from sp_attn.layout import Layout, placement_in
 from sp_attn.plan.geometry.placement import Placement, from_lengths
+from sp_attn.plan.geometry.ranges import NOTHING, Range
 from sp_attn.support.checks import flag
 from sp_attn.support.devices import arch_of
 from sp_attn.support.limits import Limit
@@ -84,6 +85,7 @@ class Request:
     queries: Placement | None  # None until the ranks have exchanged their lengths
     keys: Placement | None
     boundaries: tuple[int, ...] | None
+    freed: Range = NOTHING  # positions that a cache has let go, and that `keys` leaves out of its numbering
 
     def __hash__(self) -> int:
         return self._hash

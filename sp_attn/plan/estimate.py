@@ -41,6 +41,7 @@ class Estimate:
         price, self._draft = max(priced, key=lambda pair: pair[0].seconds)
         self.seconds = price.seconds
         self.host_seconds = price.host
+        self.is_bound_by_host = price.host > price.device
         self.attention_seconds = price.attention
 
     @cached_property

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sp_attn.plan.geometry.placement import Placement, placed
-from sp_attn.plan.geometry.ranges import Range, Ranges, intersect, union
+from sp_attn.plan.geometry.ranges import Range, Ranges, closed_up, intersect, union
 from sp_attn.support.limits import Limit
 
 # A rank may exceed its even share by one part in this many. Tokens then go to one rank in runs that grow with the
@@ -26,7 +26,7 @@ class Growth(NamedTuple):
 def grow(held: Placement, arriving: Placement) -> Growth:
     """New tokens stay where they arrive, unless they are replicated, would overload a rank, or ranges are many."""
     share = -(-(held.length + arriving.length) // held.size)
-    limit = share + max(share // _SLACK, 1)
+    limit = most_per_rank(held.length + arriving.length, held.size)
     has_few_ranges = _count_ranges(held) < _FEW_RANGES * held.size
     loads = zip(held.local_lengths, arriving.local_lengths, strict=True)
     overloads = any(old + added > limit for old, added in loads if added)
@@ -39,6 +39,16 @@ def grow(held: Placement, arriving: Placement) -> Growth:
     else:  # filling up to the limit takes fewer ranks, and so fewer ranges, than an even split
         new = _fill_emptiest(held, arriving.length, level=share if has_few_ranges else limit)
     return Growth(new, _followed_by(held, new))
+
+
+def most_per_rank(tokens: int, size: int) -> int:
+    share = -(-tokens // size)
+    return share + max(share // _SLACK, 1)
+
+
+def without(held: Placement, freed: Range) -> Placement:
+    """The other tokens, numbered anew, on the ranks that hold them."""
+    return placed(closed_up(ranges, freed) for ranges in held.owned)
 
 
 def cropped(held: Placement, length: int) -> Placement:

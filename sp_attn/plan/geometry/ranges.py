@@ -44,6 +44,22 @@ def intersect(a: Ranges, b: Ranges) -> Ranges:
     return tuple(common)
 
 
+def closed_up(ranges: Ranges, gap: Range) -> Ranges:
+    """Without the positions in `gap`, and with the later ones moved down to close it."""
+
+    def moved(position: int) -> int:
+        return position if position <= gap[0] else max(position - span(gap), gap[0])
+
+    return union((moved(start), moved(stop)) for start, stop in ranges)
+
+
+def opened_up(ranges: Ranges, gap: Range) -> Ranges:
+    """The reverse of `closed_up`."""
+    before = [(start, min(stop, gap[0])) for start, stop in ranges]
+    after = [(max(start, gap[0]) + span(gap), stop + span(gap)) for start, stop in ranges]
+    return union(before + after)
+
+
 def split_evenly(length: int, parts: int) -> list[Range]:
     """Cut [0, length) as `torch.tensor_split` does. Parts may be empty."""
     size, longer = divmod(length, parts)
