@@ -9,7 +9,8 @@ import torch
 from sp_attn import SPAttention, UnsupportedError
 from sp_attn.comm.group import GroupRef
 from sp_attn.integrations import yunchang as ours
-from sp_attn.integrations.yunchang import AttnType, layers, ranks
+from sp_attn.integrations.ring_flash_attn import calls
+from sp_attn.integrations.yunchang import AttnType, ranks
 from tests.launching import ON_CPU, pytest_on, python
 
 X = torch.ones(1, 4, 2, 8)
@@ -36,21 +37,33 @@ def test_yunchang_itself_is_not_imported():
 
 
 def test_names_and_signatures_are_yunchangs(theirs):
+    ring_functions = [name for name in vars(theirs) if name.endswith("_func") and "npu" not in name]
+    assert len(ring_functions) == 18
+
     def signatures(library):
         classes = library.LongContextAttention, library.LongContextAttentionQKVPacked, library.UlyssesAttention
+        classes += (library.AsyncLongContextAttention,)
         functions = library.set_seq_parallel_pg, *classes, *(layer.forward for layer in classes)
+        functions += tuple(getattr(library, name) for name in ring_functions)
         return [
             [(p.name, p.kind, repr(p.default)) for p in inspect.signature(f).parameters.values()] for f in functions
         ]
 
     assert signatures(ours) == signatures(theirs)
     assert set(map(repr, AttnType)) == set(map(repr, theirs.kernels.AttnType))
-    assert ours.EXTRACT_FUNC_DICT.keys() == theirs.EXTRACT_FUNC_DICT.keys()
+    assert {name for name, value in vars(theirs).items() if name[0] != "_" and not inspect.ismodule(value)} <= set(
+        ours.__all__
+    )
+    for table in ("EXTRACT_FUNC_DICT", "RING_IMPL_DICT", "RING_IMPL_QKVPACKED_DICT"):
+        their_table = getattr(theirs, table, None) or getattr(theirs.hybrid.utils, table)
+        assert {kind: f.__name__ for kind, f in getattr(ours, table).items()} == {
+            kind: f.__name__ for kind, f in their_table.items()
+        }
 
 
 @pytest.mark.parametrize(("ulysses", "ring", "length"), [(3, 2, 12), (3, 2, 36), (2, 3, 6), (4, 2, 16), (3, 1, 9)])
 @pytest.mark.parametrize("low", [True, False])
-def test_zigzag_on_other_grids_is_yunchangs(theirs, ulysses, ring, length, low):
+def test_zigzag_and_stripes_on_other_grids_are_yunchangs(theirs, ulysses, ring, length, low):
     """Its own set-up and extract functions, on groups that are plain lists of ranks."""
     size = ulysses * ring
     grid = ranks.Grid(GroupRef(None), ulysses, ring, low, tuple(range(size)))
@@ -66,6 +79,8 @@ def test_zigzag_on_other_grids_is_yunchangs(theirs, ulysses, ring, length, low):
         ):
             theirs.set_seq_parallel_pg(ulysses, ring, rank, size, low)
             expected = theirs.zigzag_extract_local(torch.arange(length)[None], rank, size, ring, ulysses)
+            stripes = theirs.stripe_extract_local(torch.arange(length)[None], rank, size, ring, ulysses)
+        assert torch.equal(ours.stripe_extract_local(torch.arange(length)[None], rank, size, ring, ulysses), stripes)
         assert [token for run in grid.zigzag_ranges(length, rank) for token in range(*run)] == expected[0].tolist()
 
 
@@ -88,8 +103,8 @@ def test_basic_shards_are_detached_copies_and_zigzag_shards_pass_gradients():
     ],
 )
 def test_the_kernel_and_determinism_reach_the_attention(options, backend):
-    layers._attention_on.cache_clear()
-    with mock.patch.object(layers, "SPAttention", wraps=SPAttention) as built:
+    calls._attention_on.cache_clear()
+    with mock.patch.object(calls, "SPAttention", wraps=SPAttention) as built:
         ours.LongContextAttention(**options)(X, X, X, deterministic=True)
     assert built.call_args.kwargs.items() >= {("backend", backend), ("deterministic", True)}
 
@@ -101,7 +116,7 @@ def call(*arguments, **options):
 REFUSALS = {
     "dropout_p=0.0": (UnsupportedError, lambda: call(dropout_p=0.1)),
     "alibi_slopes": (UnsupportedError, lambda: call(alibi_slopes=torch.ones(2))),
-    "return_lse=True": (UnsupportedError, lambda: call(return_attn_probs=True)),
+    "return_attn_probs must be": (TypeError, lambda: call(return_attn_probs="yes")),
     "after return_attn_probs": (TypeError, lambda: call(0.0, None, False, (-1, -1), 0.0, None, False, False, 1)),
     "query must be a tensor": (ValueError, lambda: ours.UlyssesAttention()(X[0], X, X)),
     "qkv must be a tensor": (ValueError, lambda: ours.LongContextAttentionQKVPacked()(X)),
@@ -113,11 +128,10 @@ REFUSALS = {
     "scatter_idx=3": (UnsupportedError, lambda: ours.LongContextAttentionQKVPacked(2, 1)),
     "gather_idx=1": (UnsupportedError, lambda: ours.UlyssesAttention(gather_idx=0)),
     "attn_processor": (UnsupportedError, lambda: ours.LongContextAttention(attn_processor=torch.nn.Identity())),
-    "'strip' layout": (UnsupportedError, lambda: ours.LongContextAttention(ring_impl_type="strip")),
-    "use 'zigzag'": (UnsupportedError, lambda: ours.EXTRACT_FUNC_DICT["strip"](X, 0, 1, rd=1, ud=1)),
     "unknown ring_impl_type": (ValueError, lambda: ours.LongContextAttention(ring_impl_type="ring")),
-    "use LongContextAttention": (UnsupportedError, lambda: ours.AsyncLongContextAttention),
-    "strategy='ring'": (UnsupportedError, lambda: ours.zigzag_ring_flash_attn_varlen_func),
+    "attn_type=AttnType.NPU": (UnsupportedError, lambda: ours.ring_npu_flash_attn_func(None, X, X, X)),
+    "sparse SageAttention": (UnsupportedError, lambda: ours.ring_flash_attn_func(X, X, X, attn_processor=X)),
+    "backend='flashinfer' cannot": (UnsupportedError, lambda: ours.ring_flashinfer_attn_func(X, X, X)),
     "no attribute": (AttributeError, lambda: ours.no_such_name),
     "must divide world_size": (ValueError, lambda: ours.set_seq_parallel_pg(2, 1, 0, 1)),
     "default process group's": (ValueError, lambda: ours.set_seq_parallel_pg(2, 1, 0, 2)),

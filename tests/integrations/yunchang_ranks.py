@@ -25,6 +25,7 @@ LENGTH = 24
 GRIDS = [(4, 1, True), (1, 4, True), (2, 2, True), (2, 2, False), (2, 1, True), (1, 2, False)]
 every_grid = pytest.mark.parametrize("grid", GRIDS, ids=str)
 both_layouts = pytest.mark.parametrize("kind", ["basic", "zigzag"])
+every_layout = pytest.mark.parametrize("kind", ["basic", "zigzag", "strip"])
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -99,7 +100,7 @@ def test_the_script_against_an_untouched_yunchang(moved_script, kind):
 
 
 @every_grid
-@both_layouts
+@every_layout
 def test_gradients_windows_softcap_and_any_heads(grid, kind):
     whole, cut = draw(grid, heads=(6, 3)), arrange(grid, kind)
     layer = copy.deepcopy(ours.LongContextAttention(ring_impl_type=kind, use_pack_qkv=True, use_sync=True))
@@ -137,7 +138,35 @@ def test_the_order_that_differs_from_yunchangs_layer_is_pointed_out():
         ours.LongContextAttention()(*map(cut, draw()[:3]), causal=True)
 
 
-@both_layouts
+@every_grid
+def test_the_process_groups_are_yunchangs(grid):
+    import yunchang
+
+    arrange(grid, "basic")
+    yunchang.set_seq_parallel_pg(*grid[:2], RANK, SIZE, grid[2])
+    for name in ("ULYSSES_PG", "RING_PG"):
+        groups = getattr(ours.PROCESS_GROUP, name), getattr(yunchang.globals.PROCESS_GROUP, name)
+        assert dist.get_process_group_ranks(groups[0]) == dist.get_process_group_ranks(groups[1])
+
+
+@every_layout
+def test_the_ring_functions_on_the_ring_group(kind):
+    grid = (1, 2, True)
+    whole, cut = draw(grid), arrange(grid, kind)
+    options = {"causal": True, "softcap": 2.0}
+    function = partial(ours.RING_IMPL_DICT[kind], group=ours.PROCESS_GROUP.RING_PG, attn_type=ours.AttnType.TORCH_MATH)
+    got = out_and_gradients(function, *map(cut, whole), **options)
+    assert_close(got, [cut(x) for x in in_float64(whole, **options)])
+
+
+def test_the_async_layer_returns_the_output_alone_as_yunchangs_does():
+    whole, cut = draw(), arrange((2, 2, True), "zigzag")
+    layer = ours.AsyncLongContextAttention(ring_impl_type="zigzag")
+    out = layer(*map(cut, whole[:3]), causal=True, return_attn_probs=True)
+    assert_close(out, cut(in_float64(whole, causal=True)[0]))
+
+
+@every_layout
 def test_the_packed_layer(kind):
     whole, cut = draw(), arrange((2, 2, True), kind)
     qkv = cut(torch.stack(whole[:3], 2)).requires_grad_()

@@ -2,6 +2,8 @@
 
 from enum import Enum
 
+from torch import nn
+
 from sp_attn.errors import UnsupportedError
 
 
@@ -42,6 +44,11 @@ LIBRARY_RINGS = {
     "basic_flashinfer": (AttnType.FLASHINFER,),
     "basic_npu": (AttnType.NPU,),
 }
+
+
+def refuse_processor(attn_processor: nn.Module | None) -> None:
+    if attn_processor is not None:
+        raise UnsupportedError("attn_processor belongs to sparse SageAttention, which is not offered; drop it")
 
 
 def backend_for(attn_type: AttnType, ring_impl_type: str) -> str:

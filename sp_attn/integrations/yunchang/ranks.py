@@ -59,7 +59,17 @@ def layout_on(grid: Grid, zigzag: bool, local_length: int) -> Layout:
     return Layout.from_ranges(ranges, grid.group.group)
 
 
-_grid: Grid | None = None  # yunchang's interface has no other place for it
+@dataclass
+class ProcessGroups:
+    """This rank's row and column of the grid, for the ring functions and for collectives of the caller's own."""
+
+    ULYSSES_PG: dist.ProcessGroup | None = None
+    RING_PG: dist.ProcessGroup | None = None
+
+
+# yunchang's interface has no other place for these.
+_grid: Grid | None = None
+PROCESS_GROUP = ProcessGroups()
 
 
 def current_grid() -> Grid:
@@ -88,13 +98,16 @@ def set_seq_parallel_pg(
     # A hybrid runs Ulysses among ranks that are consecutive in its group.
     seats = [r * ulysses + u if low else u * ring + r for r in range(ring) for u in range(ulysses)]
     group = GroupRef(_own_group(world, seats))
+    rows = [seats[first : first + ulysses] for first in range(0, size, ulysses)]
+    PROCESS_GROUP.ULYSSES_PG = _group_among(world, size, rows)
+    PROCESS_GROUP.RING_PG = _group_among(world, size, [seats[first::ulysses] for first in range(ulysses)])
     _grid = Grid(group, ulysses, ring, low, tuple(member % size for member in group.resolve().global_ranks()))
 
 
 def _own_group(world: Group, seats: list[int]) -> dist.ProcessGroup | None:
     if seats == list(range(world.size)):
         return None
-    options: dict[str, Any] = {"timeout": world.timeout()}  # a new group does not inherit it
+    options: dict[str, Any] = {}
     if seats != sorted(seats):
         if "sort_ranks" in inspect.signature(dist.new_group).parameters:
             options["sort_ranks"] = False
@@ -104,6 +117,18 @@ def _own_group(world: Group, seats: list[int]) -> dist.ProcessGroup | None:
                 "exchanged among consecutive ranks. Results are the same; PyTorch 2.13 moves the traffic too.",
                 stacklevel=3,
             )
-    firsts = range(0, world.size, len(seats))
-    groups = [dist.new_group([first + seat for seat in seats], **options) for first in firsts]
-    return groups[world.rank // len(seats)]
+    return _group_among(world, len(seats), [seats], **options)
+
+
+def _group_among(world: Group, size: int, parts: list[list[int]], **options: Any) -> dist.ProcessGroup | None:
+    """Each run of `size` ranks is split into groups by the seats in `parts`. Returns this rank's."""
+    own = world.handle
+    if len(parts[0]) == world.size and parts[0] == sorted(parts[0]):
+        return own
+    for first in range(0, world.size, size):
+        for seats in parts:
+            ranks = [first + seat for seat in seats]
+            group = dist.new_group(ranks, timeout=world.timeout(), **options)  # a new group inherits no timeout
+            if world.rank in ranks:
+                own = group
+    return own

@@ -1,11 +1,10 @@
 """yunchang's functions that cut a rank's shard out of a whole tensor."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
 
 from torch import Tensor
 
-from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.ring_flash_attn.stripes import striped_positions
 from sp_attn.integrations.yunchang.kernels import LIBRARY_RINGS
 from sp_attn.integrations.yunchang.ranks import current_grid, layout_on
 from sp_attn.support.checks import integer
@@ -15,10 +14,7 @@ def basic_extract_local(
     value: Tensor, rank: int, world_size: int, rd: int | None = None, ud: int | None = None, dim: int = 1
 ) -> Tensor:
     """Chunk number `rank`, as a detached copy."""
-    if integer("rank", rank, 0) >= integer("world_size", world_size, 1):
-        raise ValueError(f"rank={rank} must be below world_size={world_size}; count only the ranks of one sequence")
-    if rd is not None and ud is not None and rd * ud != world_size:
-        raise ValueError(f"world_size={world_size} must be rd x ud = {rd} x {ud}; count only the ranks of one sequence")
+    _check_seat(rank, world_size, rd, ud)
     length = _shard_length(value, dim, world_size)
     return value.detach().narrow(dim, rank * length, length).clone()
 
@@ -35,8 +31,18 @@ def zigzag_extract_local(value: Tensor, rank: int, world_size: int, rd: int, ud:
     return layout_on(grid, True, _shard_length(value, dim, world_size)).shard(value, dim)
 
 
-def refuse_stripes(*_: Any, **__: Any) -> NoReturn:
-    raise UnsupportedError("yunchang's 'strip' layout is not offered; use 'zigzag', which also balances causal work")
+def stripe_extract_local(value: Tensor, rank: int, world_size: int, rd: int, ud: int, dim: int = 1) -> Tensor:
+    """Piece number `rank` of `rd` stripes joined, through which gradients flow."""
+    _check_seat(rank, world_size, rd, ud)
+    length = _shard_length(value, dim, world_size) * world_size
+    return value.index_select(dim, striped_positions(length, rd, world_size)[rank].to(value.device))
+
+
+def _check_seat(rank: int, world_size: int, rd: int | None, ud: int | None) -> None:
+    if integer("rank", rank, 0) >= integer("world_size", world_size, 1):
+        raise ValueError(f"rank={rank} must be below world_size={world_size}; count only the ranks of one sequence")
+    if rd is not None and ud is not None and rd * ud != world_size:
+        raise ValueError(f"world_size={world_size} must be rd x ud = {rd} x {ud}; count only the ranks of one sequence")
 
 
 def _shard_length(value: Tensor, dim: int, world_size: int) -> int:
@@ -51,6 +57,6 @@ def _shard_length(value: Tensor, dim: int, world_size: int) -> int:
 EXTRACT_FUNC_DICT: dict[str, Callable[..., Tensor]] = {
     "basic": basic_extract_local,
     "zigzag": zigzag_extract_local,
-    "strip": refuse_stripes,
+    "strip": stripe_extract_local,
     **dict.fromkeys(LIBRARY_RINGS, basic_extract_local),
 }
