@@ -35,7 +35,6 @@ class _Form(NamedTuple):
     requires_grad: bool
 
 
-@torch.compiler.disable
 def map_heads(
     function: Callable[..., Result], tensors: Sequence[Tensor], layout: Layout, group: GroupLike = None
 ) -> Result:
@@ -44,6 +43,8 @@ def map_heads(
     The tensors and the result, which is a tensor or a tuple of them, are [batch, tokens, heads, ...]. With unequal
     head counts, heads are dealt in whole groups. A rank that gets none does not call `function`. Differentiable.
     """
+    if torch.compiler.is_compiling():  # as a decorator, `disable` would load the compiler at import
+        return torch.compiler.disable(map_heads)(function, tensors, layout, group)
     ranks = GroupRef(group).resolve()
     with agreement.one_at_a_time(ranks):
         with _errors_reach_all(ranks):
