@@ -11,11 +11,12 @@ from torch import Tensor
 
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.comparison import tensors_in
-from sp_attn.integrations.transformers import acceptance, cache
+from sp_attn.integrations.transformers import acceptance, cache, trl_head
 from sp_attn.integrations.transformers.current import Trial, current, replayed_with, running
-from sp_attn.integrations.transformers.generation import settle
+from sp_attn.integrations.transformers.generation import align_random_state, settle
 from sp_attn.integrations.transformers.heads import Head
 from sp_attn.integrations.transformers.inputs import CACHE_NAMES, Inputs, by_name, device_of, setting
+from sp_attn.integrations.transformers.loss import deferring_logits
 from sp_attn.integrations.transformers.parts import arguments_of, modules_inside, modules_outside, takes_any_keyword
 from sp_attn.integrations.transformers.state import State
 from sp_attn.integrations.transformers.step import HEAD_ARGUMENTS, Step
@@ -52,6 +53,8 @@ def of_model(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any
     watching = acceptance.probing_again_if_hooks_act(state, watched, require_same_head)
     try:
         with watching, running(call), call.until_it_ends:
+            if inputs.get("fused_lm_head") and inputs.get("labels") is not None and call.head.predicts_tokens:
+                return trl_head.forward(model, stock, inputs)
             return stock(**inputs)
     except Exception as error:
         settle(error)
@@ -103,8 +106,11 @@ def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs:
         with acceptance.probing_again_if_hooks_act(step.state, watched, probe_again), running(step), replays:
             outputs = stock(**local)
         changes = _gathered(outputs, step, call) if step.is_sharded else {}
+    if step.is_sharded and step.state.is_generating and decoder.training:
+        align_random_state(decoder)
     if is_own:
         call.until_it_ends.enter_context(running(step))  # for the loss
+        call.until_it_ends.enter_context(deferring_logits(call.model, step))
     changes.update({field.name: step.cache for field in dataclasses.fields(outputs) if field.name in CACHE_NAMES})
     outputs = dataclasses.replace(outputs, **changes)
     return outputs if setting(decoder, inputs, "return_dict", True) else outputs.to_tuple()

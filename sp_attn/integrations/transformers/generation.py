@@ -1,13 +1,12 @@
 """The stock generate(), run by every rank, with the ranks kept in step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
 
 from sp_attn import Layout
-from sp_attn.comm.group import GroupRef
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.transformers.inputs import by_name
 
@@ -40,10 +39,7 @@ def _generate(model: Any, stock: Callable[..., Any], args: tuple, kwargs: dict[s
     with state.check.step() as fields:
         arguments = by_name(stock, args, kwargs)
         fields.update({f"generate({name}=)": value for name, value in _settings(model, arguments).items()})
-    with ExitStack() as stack:
-        if state.group.resolve().size > 1:
-            for device in dict.fromkeys((torch.device("cpu"), model.device)):  # sampling happens where the ids are
-                stack.enter_context(_random_state_of_first_rank(device, model.device, state.group))
+    with _random_state_of_first_rank(model) if state.group.resolve().size > 1 else nullcontext():
         try:
             outputs = stock(*args, **kwargs)
         except Exception as error:
@@ -68,19 +64,33 @@ def _settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None and not name.startswith("_")}
 
 
+def align_random_state(model: Any) -> None:
+    """All ranks go on from the first's state. Dropout on shards of unequal length moves theirs apart."""
+    group = model._sp_attn_state.group
+    everyone = Layout.contiguous(group.resolve().size, group.group)
+    for generator in _generators_of(model):
+        states = everyone.gather(generator.get_state().to(model.device).unsqueeze(0), dim=0)
+        generator.set_state(states[0].to("cpu", copy=True))
+
+
+def _generators_of(model: Any) -> list[torch.Generator]:
+    """Sampling happens where the ids are."""
+    if model.device.type == "cpu":
+        return [torch.default_generator]
+    return [torch.default_generator, torch.get_device_module(model.device).default_generators[model.device.index]]
+
+
 @contextmanager
-def _random_state_of_first_rank(device: torch.device, carrier: torch.device, group: GroupRef) -> Iterator[None]:
+def _random_state_of_first_rank(model: Any) -> Iterator[None]:
     """All ranks draw what the first draws. A rank that had a random stream of its own returns to it."""
-    if device.type == "cpu":
-        generator = torch.default_generator
-    else:
-        generator = torch.get_device_module(device).default_generators[device.index]
-    own = generator.get_state()
-    everyone = Layout.contiguous(group.resolve().size, group.group).gather(own.to(carrier).unsqueeze(0), dim=0)
-    first = everyone[0].to("cpu", copy=True)
-    generator.set_state(first)
+    state = model._sp_attn_state
+    before = {generator: generator.get_state() for generator in _generators_of(model)}
+    align_random_state(model)
+    replaced = {generator: own for generator, own in before.items() if not torch.equal(own, generator.get_state())}
+    was_generating, state.is_generating = state.is_generating, True
     try:
         yield
     finally:
-        if not torch.equal(own, first):
+        state.is_generating = was_generating
+        for generator, own in replaced.items():
             generator.set_state(own)

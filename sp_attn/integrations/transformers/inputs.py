@@ -112,7 +112,8 @@ def text_positions(positions: Tensor) -> Tensor:
 def check_stated_documents(inputs: Inputs, starts: Tensor) -> None:
     """Flash attention would follow these arguments, and we follow position_ids."""
     for name in ("cu_seq_lens_q", "cu_seq_lens_k"):
-        if inputs.get(name) is not None and inputs[name].tolist() != joined_boundaries(starts):
+        # TRL pads the boundaries by repeating the last one.
+        if inputs.get(name) is not None and inputs[name].unique_consecutive().tolist() != joined_boundaries(starts):
             raise ValueError(f"{name} marks other documents than position_ids; restart position_ids at each document")
 
 

@@ -4,7 +4,7 @@ import copy
 import functools
 from collections.abc import Callable
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
@@ -15,21 +15,25 @@ from sp_attn.integrations.transformers.acceptance import require_language_model
 from sp_attn.integrations.transformers.current import follow_step_argument
 from sp_attn.integrations.transformers.loss import ShardedLoss
 from sp_attn.integrations.transformers.state import State, state_of
+from sp_attn.support.checks import flag
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def parallelize(model: Model, group: GroupLike = None, **options: Any) -> Model:
+def parallelize(model: Model, group: GroupLike = None, *, chunked_loss: bool | None = None, **options: Any) -> Model:
     """Make a language model share each sequence among the ranks of `group`, and return it.
 
     Every rank then passes the same whole batch. `options` are those of `SPAttention` that the model leaves open.
+    `chunked_loss` keeps the loss from holding all logits; by default it is on for a model on the CPU.
     """
     require_language_model(model)
     if any(map(state_of, model.modules())):
         raise ValueError("this model is already parallelized; for another group or other options, load it again")
+    if chunked_loss is not None and flag("chunked_loss", chunked_loss) and not cast(Any, model).can_generate():
+        raise ValueError(f"{type(model).__name__} has no loss over a vocabulary to chunk; drop chunked_loss")
     decoder = parts.decoder_of(model)
     decoder_name = next(name for name, module in model.named_modules() if module is decoder)
-    _install(model, decoder, State(group, options, decoder_name))
+    _install(model, decoder, State(group, options, decoder_name), chunked_loss)
     return model
 
 
@@ -41,7 +45,7 @@ def last_layout(model: nn.Module) -> Layout:
     return state.last_layout
 
 
-def _install(model: Any, decoder: Any, state: State) -> None:
+def _install(model: Any, decoder: Any, state: State, chunked_loss: bool | None) -> None:
     _own_config(model)
     # `set_attn_implementation` goes by a class's source text. The probe goes by what the layers do.
     decoder.config.get_text_config()._attn_implementation = attention.register()
@@ -53,7 +57,7 @@ def _install(model: Any, decoder: Any, state: State) -> None:
     if model is not decoder:
         _wrap(model, "forward", forward.of_model)
     if model.can_generate():
-        model.loss_function = ShardedLoss(model.loss_function)
+        model.loss_function = ShardedLoss(model.loss_function, chunked_loss)
         _wrap(model, "generate", generation.generate_in_step)
         _wrap(model, "init_continuous_batching", generation.refuse_continuous_batching)
 

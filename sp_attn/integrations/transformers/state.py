@@ -30,6 +30,7 @@ class State:
         self.probed: dict[int, Any] = {}  # what probes found, by the modules and hooks they saw
         self.acting_hooks: set[Hashable] = set()  # of the user's, those that have changed a value
         self.findings: Any = None  # the latest for the decoder
+        self.is_generating = False  # on several ranks, which then share one random stream
         self._options = options
         self._modules: dict[tuple, SPAttention] = {}  # one per kind of layer in the model
 
