@@ -14,7 +14,7 @@ READY := $(VENV)/.ready-$(firstword $(shell echo '$(TORCH) $(EXTRAS)' | cksum))
 # pip compiles nothing, since few modules are ever imported. So keep what imports compile, or every rank repeats it.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint bench venv
+.PHONY: test lint bench sweep venv
 
 # One thread each: beside a launch, OpenMP's threads spin while they wait for a core.
 test: $(READY)
@@ -28,6 +28,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(RUN) sp_attn.bench --nproc $(RANKS) $(ARGS)
+
+sweep: $(READY)
+	$(RUN) benchmarks.sweep.diffusion $(ARGS)
 
 venv: $(READY)
 

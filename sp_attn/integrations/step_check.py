@@ -92,11 +92,11 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def _printed(value: Any) -> str:
     if isinstance(value, Tensor):
-        return f"{value.dtype} {list(value.shape)} with checksum {_checksum(value):08x}"
+        return f"{value.dtype} {list(value.shape)} with checksum {checksum(value):08x}"
     return agreement.printed(value)
 
 
-def _checksum(x: Tensor) -> int:
+def checksum(x: Tensor) -> int:
     """Of the bits and their order. Integer sums wrap exactly, so equal tensors agree on any device. One sync."""
     total, start = None, 1
     for piece in _pieces(x.detach(), _CPU_PIECE if x.device.type == "cpu" else _ACCELERATOR_PIECE):

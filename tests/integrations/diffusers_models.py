@@ -143,7 +143,7 @@ def pipeline(kind, *transformers, scheduler=None, **config):
     return made
 
 
-def denoise(pipe, grid=(1, 3, 5), steps=4, seed=0, **arguments):
+def denoise(pipe, grid=(1, 3, 5), steps=4, seed=0, output_type="latent", **arguments):
     draw = drawing(1)
     arguments |= {"prompt_embeds": draw(1, 7, WIDTH), "height": 16 * grid[1], "width": 16 * grid[2]}
     if isinstance(pipe, diffusers.WanPipeline):
@@ -153,7 +153,7 @@ def denoise(pipe, grid=(1, 3, 5), steps=4, seed=0, **arguments):
     else:
         arguments["prompt_embeds_mask"] = text_mask("xx.xx..")
     generator = torch.Generator().manual_seed(seed)
-    return pipe(**arguments, num_inference_steps=steps, generator=generator, output_type="latent")[0]
+    return pipe(**arguments, num_inference_steps=steps, generator=generator, output_type=output_type)[0]
 
 
 @contextmanager

@@ -7,12 +7,14 @@ from unittest import mock
 import diffusers
 import pytest
 import torch
+from diffusers.hooks import apply_layer_skip
 from diffusers.models.attention_processor import AttnProcessor2_0
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
+from benchmarks.sweep.diffusion_models import transformer_classes
 from sp_attn import SkipSoftmax, SPAttention, UnsupportedError, VideoSparse
 from sp_attn.integrations.diffusers import default_backend, parallelize
-from sp_attn.integrations.diffusers.families import FAMILIES
+from sp_attn.integrations.diffusers.families import FAMILIES, Way
 from tests.integrations import diffusers_models as tiny
 from tests.integrations.diffusers_models import build, denoise, inputs
 from tests.launching import ON_CPU, pytest_on
@@ -21,7 +23,8 @@ KERNEL_TESTS = "tests/integrations/diffusers_kernels_ranks.py"
 
 
 def test_on_four_cpu_ranks():
-    pytest_on(4, "tests/integrations/diffusers_ranks.py", KERNEL_TESTS, env=ON_CPU)
+    files = (f"tests/integrations/{name}_ranks.py" for name in ("diffusers", "diffusers_jobs"))
+    pytest_on(4, *files, KERNEL_TESTS, env=ON_CPU)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -54,24 +57,9 @@ def calibrated(model, a, b):
     return model
 
 
-def test_every_family_is_a_model_of_diffusers_with_a_plan_or_is_refused():
-    assert all(getattr(diffusers, name)._cp_plan or family.objection({}) for name, family in FAMILIES.items())
-
-
-@pytest.mark.parametrize(
-    ("name", "config", "reason"),
-    [
-        ("WanVACETransformer3DModel", {"num_layers": 1, "vace_layers": [0]}, "no context-parallel plan"),
-        ("SD3Transformer2DModel", {"num_layers": 1}, "no context-parallel plan"),
-        ("LTX2VideoTransformer3DModel", {"num_layers": 1}, "audio"),
-        ("HeliosTransformer3DModel", {"num_layers": 1, "is_amplify_history": True}, "is_amplify_history"),
-    ],
-)
-def test_other_models_are_refused_by_name(name, config, reason):
-    with torch.device("meta"):
-        model = getattr(diffusers, name)(**config)
-    with pytest.raises(UnsupportedError, match=f"{name} cannot be parallelized.*{reason}"):
-        parallelize(model)
+def test_every_family_is_a_model_of_diffusers():
+    assert set(FAMILIES) <= set(transformer_classes())
+    assert all(getattr(diffusers, name)._cp_plan for name, family in FAMILIES.items() if family.way is Way.PLANNED)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +146,7 @@ def test_a_refused_pipeline_is_left_as_it_was(attention_calls):
     [
         (lambda model: model.reset_attention_backend(), "backend of blocks.0.attn1 was replaced"),
         (lambda model: model.blocks.append(build("wan").blocks[0]), "modules were added, removed or replaced"),
-        (lambda model: model.enable_cache(diffusers.FirstBlockCacheConfig()), "FBCHeadBlockHook cannot be used"),
+        (lambda model: apply_layer_skip(model, diffusers.LayerSkipConfig([0])), "Hook on blocks.0 cannot be used"),
     ],
 )
 def test_changes_after_the_call_are_caught(change, message):

@@ -1,17 +1,19 @@
-"""Every use of a private name of diffusers (0.43), and of PyTorch's wrappers around a module."""
+"""Every use of a private name of diffusers (0.43), cache-dit (1.5) and PyTorch."""
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import nn
 
 from sp_attn.integrations.diffusers.families import Cut, Join
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
-# These move weights, or decide by the step number. Others decide by a rank's own tokens, or replace attention.
-_HARMLESS_HOOKS = ("group_offloading", "layerwise_casting", "pyramid_attention_broadcast", "taylorseer_cache")
+_FLEX_BACKENDS = ("flex", "_native_flex")
 
 
 def unwrapped(module: Any) -> Any:
@@ -54,13 +56,69 @@ def has_own_parallelism(model: nn.Module) -> bool:
     return getattr(model, "_parallel_config", None) is not None
 
 
-def interfering_hooks(module: nn.Module) -> Iterator[str]:
-    """Names of diffusers' hooks on this module that need the whole sequence."""
+def hooks_of(module: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Those of diffusers' own, each after the name of its file in `diffusers.hooks`."""
     registry = vars(module).get("_diffusers_hook")
     for hook in registry.hooks.values() if registry else ():
         package, _, source = type(hook).__module__.rpartition(".")
-        if package == "diffusers.hooks" and source not in _HARMLESS_HOOKS:
-            yield type(hook).__name__
+        if package == "diffusers.hooks":
+            yield source, hook
+
+
+def hook_bypassed(hook: Any) -> AbstractContextManager[Any]:
+    return mock.patch.multiple(
+        hook.fn_ref,
+        pre_forward=lambda module, *args, **kwargs: (args, kwargs),
+        forward=hook.fn_ref.original_forward or hook.fn_ref.forward,
+        post_forward=lambda module, output: output,
+    )
+
+
+def cache_context_of(hook: Any) -> str | None:
+    context = getattr(getattr(hook, "state_manager", None), "_context", None)
+    return context and context.name
+
+
+def cache_dit_manager(model: nn.Module) -> Any:
+    """What takes cache-dit's decisions, if it is enabled."""
+    return vars(model).get("_context_manager") if vars(model).get("_is_cached") else None
+
+
+def cache_dit_bypassed(model: nn.Module) -> AbstractContextManager[Any]:
+    return mock.patch.object(model, "forward", model._original_forward)
+
+
+def call_methods(model: nn.Module) -> list[str]:
+    """The methods that `model(...)` may go to, which run its hooks and its forward."""
+    return [name for name in ("_call_impl", "_compiled_call_impl") if getattr(model, name) is not None]
+
+
+def tensor_without_storage(kind: Any, shape: list[int], dtype: torch.dtype, device: torch.device) -> Any:
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
+def is_inside_autograd_function() -> bool:
+    """A custom function's forward runs with forward-mode gradients off too, which `no_grad` leaves on."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def can_choose_backend(processor: Any) -> bool:
+    """A model that asks for FlexAttention gives it masks that no other backend takes."""
+    return hasattr(processor, "_attention_backend") and processor._attention_backend not in _FLEX_BACKENDS
+
+
+def use_pytorchs_attention(processor: Any) -> None:
+    from diffusers.models.attention_dispatch import AttentionBackendName
+
+    processor._attention_backend, processor._parallel_config = AttentionBackendName.NATIVE, None
+
+
+def uses_another_backend(processor: Any) -> bool:
+    return can_choose_backend(processor) and processor._attention_backend not in (None, "native")
+
+
+def default_processor(module: nn.Module) -> type | None:
+    return getattr(module, "_default_processor_cls", None)
 
 
 def can_route(processor: Any) -> bool:
@@ -109,6 +167,7 @@ def _backend_name() -> Any:
 
     name: Any = str.__new__(AttentionBackendName, "sp_attn")
     vars(name).update(_name_="SP_ATTN", _value_="sp_attn", __deepcopy__=lambda memo: name)
+    vars(name).update(__reduce_ex__=lambda protocol: (_backend_name, ()))  # which registers it in a new process
     _AttentionBackendRegistry.register(name)(_dispatch)
     return name
 

@@ -7,19 +7,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from sp_attn import UnsupportedError
+from sp_attn import Layout, UnsupportedError
 from sp_attn.integrations.diffusers import internals, masks
-from sp_attn.integrations.diffusers.families import LATENTS, TEXT, Family
+from sp_attn.integrations.diffusers.families import LATENTS, TEXT, Family, Way
 from sp_attn.integrations.diffusers.step import CurrentStep
+from sp_attn.integrations.diffusers.tracking.attention import split_attention
+from sp_attn.integrations.diffusers.tracking.tensor import Split
+from sp_attn.integrations.diffusers.wrapping import uncompiled
 
 
 class Layer:
     def __init__(self, name: str, module: Any, family: Family, current: CurrentStep) -> None:
         processor = module.processor
+        self.remedy = _remedy(module, family)
         if not internals.can_route(processor):
             raise UnsupportedError(
                 f"{name} has the processor {type(processor).__name__}, which does not use diffusers' "
-                "dispatch_attention_fn, so it would attend to one rank's tokens only. Use the default processor."
+                f"dispatch_attention_fn, so it would attend to one rank's tokens only. {self.remedy}"
             )
         self.name, self.module = name, module
         self.skips = False
@@ -57,6 +61,10 @@ class Layer:
         enable_gqa: bool,
     ) -> Tensor:
         step = self._current.get()
+        if step.way is Way.WHOLE:
+            return internals.attend_locally(q, k, v, mask, dropout, causal, scale, enable_gqa)
+        if step.way is Way.TRACKED:
+            return self._attend_tracked(q, k, v, mask, dropout, causal, scale, enable_gqa)
         layout = step.streams.sequence
         if self._knows_order and layout is None:
             raise UnsupportedError(
@@ -80,12 +88,33 @@ class Layer:
         if mask is not None:
             mask = masks.key_mask(mask, len(q))
             arguments["key_mask"] = layout.shard(mask, -1) if layout and self._mask_is_whole else mask
-        if self._is_sparse:
+        return self._attend(q, k, v, layout, scale, causal, **arguments)
+
+    @uncompiled
+    def _attend_tracked(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Tensor:
+        self.ran = True
+        if mask is not None:
+            mask = masks.key_mask(mask, len(q))[:, :, None]
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return split_attention(self._current.get().ranks, self._attend, q, k, v, mask, *options).transpose(1, 2)
+
+    def _attend(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None, scale: Any, causal: bool, **arguments: Any
+    ) -> Tensor:
+        step = self._current.get()
+        if self._is_sparse and not step.is_check:
             gate, self._gate = self._gate, None
+            gate = gate.local if isinstance(gate, Split) else gate
             arguments["gate"] = torch.zeros_like(q) if gate is None else gate.view(q.shape).to(q.dtype)
         if self.skips and step.skipping is not None:
             if scale is not None:
                 raise UnsupportedError(f"{self.name} sets a softmax scale of its own; run it without skip_softmax")
             return step.skipping(q, k, v, layout, timestep=step.timestep, **arguments)
-        attention = step.dense if scale is None else step.build_dense(softmax_scale=scale)
-        return attention(q, k, v, layout, **arguments)
+        return step.attend(q, k, v, layout, scale, causal, **arguments)
+
+
+def _remedy(module: Any, family: Family) -> str:
+    default = internals.default_processor(module)
+    if family.order is not None and default is not None and type(module.processor) is not default:
+        return f"Use the model's own processor, {default.__name__}."
+    return "Set the model's _cp_plan to None, and parallelize splits it in a way that suits any processor."

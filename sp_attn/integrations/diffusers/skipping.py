@@ -66,9 +66,15 @@ class Clock:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Clock":
         """In a copy of the pipeline, it follows the copy's scheduler."""
         clock = copy.copy(self)
+        clock._pipeline = self._pipeline
         if self._pipeline and id(self._pipeline()) in memo:
             clock._pipeline = weakref.ref(memo[id(self._pipeline())])
         return clock
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A model that is saved keeps the last scheduler's count of steps."""
+        self._follow_scheduler()
+        return {**vars(self), "_pipeline": None}
 
     def time(self, timestep: Any) -> Tensor:
         """Of the noisiest token. It keeps the dtype, in which the gate compares it."""

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sp_attn import UnsupportedError
 from sp_attn.integrations.diffusers import internals
-from sp_attn.integrations.diffusers.families import Cut, Family, Join
+from sp_attn.integrations.diffusers.families import Cut, Family, Join, Way
 from sp_attn.integrations.diffusers.step import CurrentStep
+from sp_attn.integrations.diffusers.wrapping import uncompiled
 
 
 class Boundary:
@@ -39,8 +39,10 @@ class Boundary:
         for handle in self._handles:
             handle.remove()
 
-    @torch.compiler.disable
+    @uncompiled
     def _before(self, module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        if self._current.running().way is not Way.PLANNED:
+            return args, kwargs
         by_position, by_name = list(args), dict(kwargs)
         for cut in self.cuts:
             if cut.name in by_name:
@@ -50,13 +52,15 @@ class Boundary:
                 by_position[index] = self._cut(by_position[index], cut)
         return tuple(by_position), by_name
 
-    @torch.compiler.disable
+    @uncompiled
     def _after(self, module: nn.Module, args: tuple, output: Any) -> Any:
+        if self._current.running().way is not Way.PLANNED:
+            return output
         for cut in self.cuts:
             if isinstance(cut.name, int):
                 output = _replaced(output, cut.name, self._cut(_item(output, cut.name), cut))
         for join in self.joins:
-            whole = self._current.streams().join(_item(output, join.position), join.dim)
+            whole = self._current.get().streams.join(_item(output, join.position), join.dim)
             self._current.resume_in_backward(whole)  # the model's output may be a view, whose hooks can be lost
             output = _replaced(output, join.position, whole)
         return output
@@ -64,7 +68,7 @@ class Boundary:
     def _cut(self, value: Any, cut: Cut) -> Any:
         if isinstance(value, list | tuple):
             return type(value)(self._cut(x, cut) if cut.element in (None, i) else x for i, x in enumerate(value))
-        return self._current.streams().cut(value, cut) if isinstance(value, Tensor) else value
+        return self._current.get().streams.cut(value, cut) if isinstance(value, Tensor) else value
 
 
 def boundaries(model: nn.Module, family: Family, current: CurrentStep) -> list[Boundary]:

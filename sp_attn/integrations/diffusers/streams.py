@@ -14,6 +14,7 @@ class Streams:
         self._layouts: dict[str, Layout] = {}
         self._sources: dict[str, str] = {}  # the tensor that set each stream's length, until the stream is joined
         self.sequence: Layout | None = None  # all of attention's tokens, in the order that one device has them
+        self.used: dict[Layout, None] = {}  # every layout that a tensor was cut by, in order
         self.local_lengths: dict[str, int] = {}
 
     def cut(self, x: Tensor, cut: Cut) -> Tensor:
@@ -24,7 +25,7 @@ class Streams:
         if self._family.order is None:
             if length < self._size:
                 raise UnsupportedError(f"{source} has {length} tokens, too few for {self._size} ranks; use fewer ranks")
-            return Layout.contiguous(length, self._group).shard(x, cut.dim)
+            return self._shard(x, Layout.contiguous(length, self._group), cut.dim)
         stream = TEXT if cut.name in self._family.text else LATENTS
         if stream not in self._sources:
             self._open(stream, length, source)
@@ -34,7 +35,11 @@ class Streams:
                 f"{source} has {length} tokens (shape {list(x.shape)}), but {self._sources[stream]} has "
                 f"{layout.seq_len}; both must cover the whole {stream}"
             )
-        return layout.shard(x, cut.dim)
+        return self._shard(x, layout, cut.dim)
+
+    def _shard(self, x: Tensor, layout: Layout, dim: int) -> Tensor:
+        self.used[layout] = None
+        return layout.shard(x, dim)
 
     def join(self, x: Tensor, dim: int) -> Tensor:
         if self._family.order is None:

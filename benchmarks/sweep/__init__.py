@@ -1,0 +1,1 @@
+"""Every model class of a library, built tiny and compared with its stock self."""
