@@ -10,11 +10,13 @@ from sp_attn.features.video_sparse import VideoSparse, video_sparse_attn
 from sp_attn.kv_cache import ShardedKVCache
 from sp_attn.layout import Layout
 from sp_attn.links import Link, Links
+from sp_attn.mask import Mask
 
 __all__ = [
     "Layout",
     "Link",
     "Links",
+    "Mask",
     "RankMismatchError",
     "SPAttention",
     "ShardedKVCache",

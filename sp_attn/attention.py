@@ -1,6 +1,7 @@
 """`SPAttention`: validate a call, agree on it with the other ranks, look up its schedule and run it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from sp_attn.features.video_sparse import VideoSparse
 from sp_attn.kv_cache import ShardedKVCache
 from sp_attn.layout import Layout
 from sp_attn.links import Links
+from sp_attn.mask import Mask
 from sp_attn.support.checks import flag, timeout_seconds
 from sp_attn.support.dtypes import autocast_device, follow_autocast
 from sp_attn.support.tracing import is_recording_a_graph
@@ -32,6 +34,8 @@ class SPAttention(torch.nn.Module):
     docs/interface.md describes each argument.
     """
 
+    _in_evaluation: tuple[Settings, str] | None = None  # the settings and recipe without dropout, if they differ
+
     def __init__(
         self,
         group: GroupLike = None,
@@ -43,6 +47,7 @@ class SPAttention(torch.nn.Module):
         window_size: tuple[int, int] = (-1, -1),
         softmax_scale: float | None = None,
         softcap: float = 0.0,
+        dropout_p: float = 0.0,
         skip_softmax: SkipSoftmax | None = None,
         sparse: VideoSparse | None = None,
         deterministic: bool = False,
@@ -54,11 +59,14 @@ class SPAttention(torch.nn.Module):
         reference = GroupRef(group)
         options = Options(
             *(strategy, ulysses_degree, backend, causal, window_size, softmax_scale, softcap, skip_softmax),
-            *(sparse, deterministic, Links() if links is None else links),
+            *(sparse, deterministic, Links() if links is None else links, dropout_p),
         )
         options.check_for(reference.known_size())
         self._settings = Settings(reference, options, flag("check", check), timeout_seconds(timeout))
         self._recipe = recipe_of(self._settings)
+        if options.dropout_p:
+            without_dropout = self._settings._replace(options=replace(options, dropout_p=0.0))
+            self._in_evaluation = without_dropout, recipe_of(without_dropout)
 
     def forward(
         self,
@@ -68,6 +76,7 @@ class SPAttention(torch.nn.Module):
         layout: Layout | None = None,
         *,
         kv_layout: Layout | None = None,
+        mask: Mask | None = None,
         key_mask: Tensor | None = None,
         cu_seqlens: Iterable[int] | Tensor | None = None,
         sinks: Tensor | None = None,
@@ -81,14 +90,15 @@ class SPAttention(torch.nn.Module):
         if autocast := autocast_device(q):
             q, k, v, gate = follow_autocast(autocast, q, k, v, gate)
         call = Arguments(
-            q, k, v, layout, kv_layout, key_mask, cu_seqlens, sinks, gate, cache, timestep, tag, return_lse
+            q, k, v, layout, kv_layout, key_mask, cu_seqlens, sinks, gate, cache, timestep, tag, return_lse, mask
         )
+        settings, recipe = self._for_this_mode()
         if not (torch.compiler.is_compiling() or is_recording_a_graph()):
-            out, lse = attend(self._settings, call) if cache is None else attend_with_cache(self._settings, call)
+            out, lse = attend(settings, call) if cache is None else attend_with_cache(settings, call)
         elif cache is None:
-            out, lse = attend_in_graph(self._recipe, call)
+            out, lse = attend_in_graph(recipe, call, settings.options.dropout_p > 0)
         else:  # a graph cannot hold a cache
-            out, lse = torch.compiler.disable(attend_with_cache)(self._settings, call)
+            out, lse = torch.compiler.disable(attend_with_cache)(settings, call)
         return out if lse is None else (out, lse)
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any) -> Explanation:
@@ -99,9 +109,15 @@ class SPAttention(torch.nn.Module):
         if autocast := autocast_device(q):
             q, k, v, gate = follow_autocast(autocast, q, k, v, call.gate)
             call = call._replace(q=q, k=k, v=v, gate=gate)
-        group = self._settings.group.resolve()
-        request = admit(self._settings, group, call, check=False).request
+        settings, _ = self._for_this_mode()
+        group = settings.group.resolve()
+        request = admit(settings, group, call, check=False).request
         return explain(request, group.rank) if call.cache is None else explain_with_cache(request, call, group.rank)
+
+    def _for_this_mode(self) -> tuple[Settings, str]:
+        if self._in_evaluation is None or self.training:
+            return self._settings, self._recipe
+        return self._in_evaluation
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _ARGUMENT_NAMES:  # it would be accepted and have no effect

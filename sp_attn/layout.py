@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sp_attn.comm import tokens
 from sp_attn.comm.group import Group, GroupLike, GroupRef, group_named
+from sp_attn.mask import Mask
 from sp_attn.plan.geometry import balance, placement
 from sp_attn.plan.geometry.placement import Placement
 from sp_attn.plan.geometry.ranges import Range, Ranges
@@ -71,8 +72,11 @@ class Layout:
         return cls(seq_len, "from_ranges", checked, GroupRef(group))
 
     @classmethod
-    def balanced(cls, cu_seqlens: Iterable[int] | Tensor, group: GroupLike = None) -> "Layout":
-        """Near-equal tokens and causal work for packed documents. Short documents stay whole."""
+    def balanced(cls, cu_seqlens: Iterable[int] | Tensor | Mask, group: GroupLike = None) -> "Layout":
+        """Near-equal tokens and work: a `Mask`'s, or that of causal documents, of which short ones stay whole."""
+        if isinstance(cu_seqlens, Mask):
+            mask = cu_seqlens
+            return cls(mask.q_len, "balanced_by_work", balance.work_profile(mask._geometry), GroupRef(group))
         boundaries = document_boundaries(cu_seqlens)
         return cls(boundaries[-1], "balanced", boundaries, GroupRef(group))
 
@@ -160,6 +164,7 @@ _PLACERS: dict[str, Callable[[Any, int], Placement]] = {
     "from_lengths": placement.from_lengths,
     "from_ranges": placement.from_ranges,
     "balanced": balance.balanced,
+    "balanced_by_work": balance.balanced_by_work,
 }
 
 
@@ -172,6 +177,8 @@ def _place(kind: str, argument: Any, size: int) -> Placement:
 
 
 def _describe(kind: str, argument: Any) -> str:
+    if kind == "balanced_by_work":
+        return f"Layout.balanced(a Mask of {sum(tokens for tokens, _ in argument)} queries)"
     text = ", ".join(_describe(*recipe) for recipe in argument) if kind == "concat" else repr(argument)
     return f"Layout.{kind}({text if len(text) <= 200 else text[:200] + ' ...'})"
 

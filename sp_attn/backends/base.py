@@ -1,14 +1,16 @@
 """What a backend is: a kernel with two functions, and a table of what it can do."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from enum import Flag, auto
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from sp_attn.kernels.pairs import Pairs
 from sp_attn.plan.geometry.blocks import Block, BlockRules
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
@@ -24,6 +26,8 @@ class Feature(Flag):
     SOFTCAP = auto()
     KEY_MASK = auto()  # on full blocks
     BANDED_KEY_MASK = auto()  # on causal and windowed blocks too
+    PATTERN = auto()  # of a `Mask` whose outline does not tell all
+    DROPOUT = auto()
     SKIP_SOFTMAX = auto()
     VIDEO_SPARSE = auto()
     BACKWARD = auto()
@@ -102,9 +106,17 @@ class Kernel(ABC):
     key_mask: None, or bool [batch, 1 or heads, keys]; masked slots of k and v may hold NaN
     """
 
+    pairs: Pairs | None = None  # a kernel that declares PATTERN or DROPOUT applies these
+
     def __init__(self, blocks: tuple[Block, ...], params: KernelParams) -> None:
         self.blocks = blocks
         self.params = params
+
+    def with_pairs(self, pairs: Pairs | None) -> Self:
+        """For one run, since they change from run to run. The tables are shared."""
+        kernel = copy.copy(self)
+        kernel.pairs = pairs
+        return kernel
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:

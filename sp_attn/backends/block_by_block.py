@@ -42,4 +42,5 @@ class BlockByBlock(Kernel):
 
     def _call_of(self, block: Block) -> tuple[Kernel, slice, slice]:
         kernel = self._kernel_of_shape(block.rows, block.keys, block.band)
-        return kernel, slice(block.q_start, block.q_stop), slice(block.k_start, block.k_stop)
+        rows, keys = slice(block.q_start, block.q_stop), slice(block.k_start, block.k_stop)
+        return kernel.with_pairs(self.pairs.cut(rows, keys)) if self.pairs else kernel, rows, keys

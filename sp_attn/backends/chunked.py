@@ -27,14 +27,27 @@ def sum_repeated_heads(gradient: Tensor, kv_heads: int) -> Tensor:
 
 
 class ChunkedKernel(Kernel):
-    """Takes one block. Subclasses attend under `visible`, a bool [batch or 1, heads or 1, rows, keys]."""
+    """Takes one block. Subclasses attend under `visible`, a bool [batch or 1, heads or 1, rows, keys].
+
+    `kept` is None, or with dropout a bool [batch, heads, rows, keys].
+    """
 
     @abstractmethod
-    def _forward_chunk(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]: ...
+    def _forward_chunk(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, kept: Tensor | None
+    ) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
     def _backward_chunk(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, visible: Tensor
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        visible: Tensor,
+        kept: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]: ...
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -56,9 +69,9 @@ class ChunkedKernel(Kernel):
     ) -> None:
         """With `wanted_rows`, a bool [rows], chunks that hold none of them are left as they are."""
         k, v = hide_masked(k, key_mask), hide_masked(v, key_mask)
-        for rows, keys, visible in self._chunks(key_mask):
+        for rows, keys, visible, kept in self._chunks(key_mask):
             if wanted_rows is None or wanted_rows[rows].any():
-                out[:, rows], lse[:, :, rows] = self._forward_chunk(q[:, rows], k[:, keys], v[:, keys], visible)
+                out[:, rows], lse[:, :, rows] = self._forward_chunk(q[:, rows], k[:, keys], v[:, keys], visible, kept)
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
@@ -67,15 +80,15 @@ class ChunkedKernel(Kernel):
         k, v = hide_masked(k, key_mask), hide_masked(v, key_mask)
         dq = q.new_empty(q.shape)
         dk, dv = (x.new_zeros(x.shape, dtype=accumulation_dtype(x.dtype)) for x in (k, v))
-        for rows, keys, visible in self._chunks(key_mask):
+        for rows, keys, visible, kept in self._chunks(key_mask):
             dq[:, rows], chunk_dk, chunk_dv = self._backward_chunk(
-                dout[:, rows], q[:, rows], k[:, keys], v[:, keys], out[:, rows], lse[:, :, rows], visible
+                dout[:, rows], q[:, rows], k[:, keys], v[:, keys], out[:, rows], lse[:, :, rows], visible, kept
             )
             dk[:, keys] += chunk_dk
             dv[:, keys] += chunk_dv
         return dq, sum_repeated_heads(dk, kv_heads).to(q.dtype), sum_repeated_heads(dv, kv_heads).to(q.dtype)
 
-    def _chunks(self, key_mask: Tensor | None) -> Iterator[tuple[slice, slice, Tensor]]:
+    def _chunks(self, key_mask: Tensor | None) -> Iterator[tuple[slice, slice, Tensor, Tensor | None]]:
         (block,) = self.blocks
         for start in range(0, block.rows, _CHUNK_ROWS):
             stop = min(start + _CHUNK_ROWS, block.rows)
@@ -87,8 +100,10 @@ class ChunkedKernel(Kernel):
                 visible.triu_(diagonal - block.left)
             if block.right >= 0:
                 visible.tril_(diagonal + block.right)
-            yield (
-                slice(start, stop),
-                keys,
-                visible if key_mask is None else visible & key_mask[:, :, None, keys],
-            )
+            rows, kept = slice(start, stop), None
+            if pairs := self.pairs and self.pairs.cut(rows, keys):
+                if pairs.pattern is not None:
+                    visible &= pairs.shown()
+                if pairs.seed is not None:
+                    kept = pairs.kept(self.params.batch, self.params.heads)
+            yield rows, keys, visible if key_mask is None else visible & key_mask[:, :, None, keys], kept

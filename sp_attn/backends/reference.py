@@ -12,7 +12,9 @@ from sp_attn.support.dtypes import accumulation_dtype
 
 
 class ReferenceKernel(ChunkedKernel):
-    def _forward_chunk(self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> tuple[Tensor, Tensor]:
+    def _forward_chunk(
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, kept: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         q, k, v = map(self._heads_first, (q, k, v))
         scores = self._scores(q, k).masked_fill(~visible, -torch.inf)
         if self.params.skip_threshold:
@@ -22,20 +24,33 @@ class ReferenceKernel(ChunkedKernel):
         top = finite(scores.amax(3, keepdim=True))
         weights = (scores - top).exp()
         total = weights.sum(3, keepdim=True)  # 1 or more, or 0 in a row that sees nothing
-        return (weights @ v / total.clamp(min=1)).transpose(1, 2), (top + total.log()).squeeze(3)
+        return (self._dropped(weights, kept) @ v / total.clamp(min=1)).transpose(1, 2), (top + total.log()).squeeze(3)
 
     def _backward_chunk(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, visible: Tensor
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        visible: Tensor,
+        kept: Tensor | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         kv_heads = k.shape[2]
         dout, q, k, v, out = map(self._heads_first, (dout, q, k, v, out))
         scores = self._scores(q, k)
         weights = (scores - lse.unsqueeze(3)).masked_fill(~visible, -torch.inf).exp()
-        dscores = weights * (dout @ v.mT - (dout * out).sum(3, keepdim=True)) * self.params.scale
+        dweights = self._dropped(dout @ v.mT, kept)
+        dscores = weights * (dweights - (dout * out).sum(3, keepdim=True)) * self.params.scale
         if self.params.softcap:
             dscores *= 1 - (scores / self.params.softcap).square()
+        weights = self._dropped(weights, kept)
         dq, dk, dv = (x.transpose(1, 2) for x in (dscores @ k, dscores.mT @ q, weights.mT @ dout))
         return dq, sum_repeated_heads(dk, kv_heads), sum_repeated_heads(dv, kv_heads)
+
+    def _dropped(self, x: Tensor, kept: Tensor | None) -> Tensor:
+        return x if self.pairs is None or kept is None else x * kept * self.pairs.gain
 
     def _heads_first(self, x: Tensor) -> Tensor:
         """[batch, query heads, tokens, dim], in the working precision."""
@@ -58,6 +73,8 @@ BACKENDS = (
             | Feature.SOFTCAP
             | Feature.KEY_MASK
             | Feature.BANDED_KEY_MASK
+            | Feature.PATTERN
+            | Feature.DROPOUT
             | Feature.SKIP_SOFTMAX
             | Feature.VIDEO_SPARSE
             | Feature.BACKWARD

@@ -25,12 +25,15 @@ _CUDNN_FIRST_ARCHS = (90, 100, 103)  # on other GPUs PyTorch itself prefers its 
 _OTHER_NEW_GPU_ORDER = ("fa4", "fa2", "torch", "cudnn", "triton", "flashinfer", "trtllm")
 _OLDER_GPU_ORDER = ("fa2", "torch", "fa3", "cudnn", "triton", "fa4", "flashinfer")
 _ORDER_BY_DEVICE = {"cpu": ("torch", "reference"), "npu": ("ascend",)}
+_RAGGED_BY_DEVICE = {"cuda": ("triton",)}  # kernels that take many small blocks of a `Mask` in one call
 
 _FEATURE_REFUSALS = {
     Feature.WINDOW: "does not support window_size",
     Feature.SOFTCAP: "does not support softcap",
     Feature.KEY_MASK: "does not support attn_mask (key_mask)",
     Feature.BANDED_KEY_MASK: "does not support attn_mask (key_mask) together with causal or window_size",
+    Feature.PATTERN: "does not support a mask with scattered pairs",
+    Feature.DROPOUT: "does not support dropout_p",
     Feature.SKIP_SOFTMAX: "does not support skip_softmax",
     Feature.VIDEO_SPARSE: "does not support video sparse attention (sparse)",
     Feature.BACKWARD: "has no backward",
@@ -66,6 +69,7 @@ class Selection(NamedTuple):
     forward: Choice
     backward: Choice | None
     passed_over: tuple[str, ...]  # why each backend that `auto` prefers was refused
+    ragged: Choice | None = None  # for the small and the patterned blocks of a `Mask`, in both passes
 
 
 def objections(capabilities: Capabilities, needs: Needs) -> list[str]:
@@ -150,6 +154,14 @@ def select(name: str, needs: Needs) -> Selection:
         remedy = "No installed backend would; change what is named above."
     subject = "no backend can" if name == "auto" else f"backend={name!r} cannot"
     raise UnsupportedError(f"{subject} run this call:\n  " + "\n  ".join(found) + f"\n{remedy}")
+
+
+def select_for_mask(name: str, needs: Needs) -> Selection:
+    """Under `auto`, the fastest kernels take a mask's large blocks, and a ragged one the rest."""
+    ragged, _ = _first_able(_RAGGED_BY_DEVICE.get(needs.device, ()) if name == "auto" else (), needs)
+    if ragged is None:
+        return select(name, needs)
+    return select(name, needs._replace(features=needs.features & ~Feature.PATTERN))._replace(ragged=ragged)
 
 
 def _search(name: str, needs: Needs) -> Selection | list[str]:

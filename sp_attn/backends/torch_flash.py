@@ -36,14 +36,14 @@ class CudaKernel(FlashKernel):
 
 
 class CpuKernel(ChunkedKernel):
-    """Full and causal blocks take one call, with the key mask broadcast over rows. Windows go in chunks."""
+    """Full and causal blocks take one call, with the key mask broadcast over rows. The others go in chunks."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         band = self.blocks[0].band
-        if band in (FULL, CAUSAL):
+        if band in (FULL, CAUSAL) and self.pairs is None:
             visible = None if key_mask is None else key_mask.unsqueeze(2)
             kept = hide_masked(k, key_mask), hide_masked(v, key_mask)
-            out, lse = self._forward_chunk(q, *kept, visible, band == CAUSAL)
+            out, lse = self._forward_chunk(q, *kept, visible, causal=band == CAUSAL)
         else:
             out, lse = super().forward(q, k, v, key_mask)
         # The kernel gives out 0 and LSE 0 where all scores are -inf, and where its maximum overlooks a NaN. With a
@@ -51,24 +51,26 @@ class CpuKernel(ChunkedKernel):
         doubtful = (lse == 0) | lse.isposinf() | lse.isnan()
         if doubtful.any():
             rows = doubtful.flatten(0, 1).any(0)
-            ReferenceKernel(self.blocks, self.params).forward_into(out, lse, q, k, v, key_mask, rows)
+            plain = ReferenceKernel(self.blocks, self.params).with_pairs(self.pairs)
+            plain.forward_into(out, lse, q, k, v, key_mask, rows)
         return out, lse
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         band = self.blocks[0].band
-        if band not in (FULL, CAUSAL):
+        if band not in (FULL, CAUSAL) or self.pairs:
             return super().backward(dout, q, k, v, out, lse, key_mask)
         visible = None if key_mask is None else key_mask.unsqueeze(2)
         dq, dk, dv = self._backward_chunk(
-            dout, q, hide_masked(k, key_mask), hide_masked(v, key_mask), out, lse, visible, band == CAUSAL
+            dout, q, hide_masked(k, key_mask), hide_masked(v, key_mask), out, lse, visible, causal=band == CAUSAL
         )
         return dq, sum_repeated_heads(dk, k.shape[2]), sum_repeated_heads(dv, k.shape[2])
 
     def _forward_chunk(
-        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, causal: bool = False
+        self, q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, kept: Tensor | None = None, causal: bool = False
     ) -> tuple[Tensor, Tensor]:
+        assert kept is None, "it declares no dropout"
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu.default(
             *_heads_first(q, k, v), 0.0, causal, attn_mask=_bias(visible, q), scale=self.params.scale
         )
@@ -86,6 +88,7 @@ class CpuKernel(ChunkedKernel):
         out: Tensor,
         lse: Tensor,
         visible: Tensor | None,
+        kept: Tensor | None = None,
         causal: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
@@ -140,7 +143,7 @@ BACKENDS = (
         capabilities=Capabilities(
             devices=("cpu",),
             dtypes=FLOAT_DTYPES,
-            features=_FEATURES | Feature.BANDED_KEY_MASK | Feature.DETERMINISTIC_BACKWARD,
+            features=_FEATURES | Feature.BANDED_KEY_MASK | Feature.PATTERN | Feature.DETERMINISTIC_BACKWARD,
             rules=BlockRules("single", square_causal=True),
         ),
         kernel=CpuKernel,

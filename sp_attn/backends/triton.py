@@ -54,13 +54,13 @@ class TritonKernel(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         self._check_lengths(q, k)
-        return self._attention.forward(q, k, v, key_mask)
+        return self._attention.forward(q, k, v, key_mask, self.pairs)
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         self._check_lengths(q, k)
-        return self._attention.backward(dout, q, k, v, out, lse, key_mask)
+        return self._attention.backward(dout, q, k, v, out, lse, key_mask, self.pairs)
 
 
 def _probe_compiler(declared: Capabilities) -> Capabilities:
@@ -85,6 +85,8 @@ _COMPILED = Capabilities(
     | Feature.SOFTCAP
     | Feature.KEY_MASK
     | Feature.BANDED_KEY_MASK
+    | Feature.PATTERN
+    | Feature.DROPOUT
     | Feature.VIDEO_SPARSE
     | Feature.BACKWARD
     | Feature.DETERMINISTIC_BACKWARD,

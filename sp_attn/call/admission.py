@@ -140,6 +140,7 @@ def _key(settings: Settings, group: Group, call: Arguments, boundaries: tuple[in
         (torch.is_grad_enabled(), call.traced_gradients, read_switches()),
         None if call.layout is None else _layout_key(call.layout, "layout", settings, group),
         None if call.kv_layout is None else _layout_key(call.kv_layout, "kv_layout", settings, group),
+        None if call.mask is None else call.mask._digest,
         None if call.key_mask is None else _tensor_key(call.key_mask),
         None if call.sinks is None else _tensor_key(call.sinks),
         None if call.gate is None else _tensor_key(call.gate),

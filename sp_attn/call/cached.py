@@ -16,6 +16,7 @@ from sp_attn.call.steps import WHAT_A_STEP_IS, step_for
 from sp_attn.comm import agreement
 from sp_attn.comm.group import Group
 from sp_attn.errors import UnsupportedError
+from sp_attn.mask import pattern_on
 from sp_attn.plan.geometry.placement import contiguous
 from sp_attn.plan.geometry.without_keys import reaches_freed
 from sp_attn.plan.holders import grow
@@ -110,7 +111,7 @@ def _run_planned(new: Request, group: Group, call: Arguments) -> tuple[Tensor, T
         contents = growing.appended(None if held is None else held.in_order(), group, new.keys, *new_tokens)
     if request is not new:
         k, v, key_mask = contents.in_use()
-    out, lse, _ = program.forward(group, call.q, k, v, None, key_mask, call.sinks)
+    out, lse, _ = program.forward(group, call.q, k, v, None, key_mask, call.sinks, pattern_on(call.mask, k.device))
     if has_capacity:
         kv_cache.reserve(call.cache, group, call.k, call.v).append(group, new.keys, *new_tokens)
     else:

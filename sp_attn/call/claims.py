@@ -7,7 +7,7 @@ from sp_attn.kv_cache import summary
 
 def lasting_claim(request: Request, call: Arguments) -> Claim:
     """The part that is the same for all calls with one key."""
-    form, (forward, backward, _) = request.form, request.selection
+    form, forward, backward = request.form, request.selection.forward, request.selection.backward
     fields = {
         **form.options.printed,
         "backend in use": forward.backend.name + (f" (backward: {backward.backend.name})" if backward else ""),
@@ -21,6 +21,7 @@ def lasting_claim(request: Request, call: Arguments) -> Claim:
         "value head_dim (v.shape[3])": str(form.value_dim),
         "layout": request.queries.summary if request.queries else "None",
         "kv_layout": request.keys.summary if request.keys and form.has_kv_layout else "None",
+        "mask": repr(call.mask),
         "key_mask": "None" if form.mask_heads is None else f"a mask for {form.mask_heads} head(s)",
         "cu_seqlens": printed(request.boundaries),
         "sinks": "given" if form.has_sinks else "None",

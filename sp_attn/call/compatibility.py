@@ -15,6 +15,8 @@ class Trait(Enum):
     CACHE = auto()
     CUDNN = auto()  # asked for by name
     GRADIENTS = auto()
+    MASK = auto()
+    DROPOUT = auto()
     KEY_MASK = auto()
     DOCUMENTS = auto()
     WINDOW = auto()
@@ -38,6 +40,8 @@ def _conflict(a: Trait, b: Trait, message: str) -> Conflict:
 _NOT_WITH_SPARSE = {
     Trait.CAUSAL: "causal",
     Trait.WINDOW: "window_size",
+    Trait.MASK: "mask",
+    Trait.DROPOUT: "dropout_p",
     Trait.KEY_MASK: "key_mask",
     Trait.DOCUMENTS: "cu_seqlens",
     Trait.SOFTCAP: "softcap",
@@ -49,6 +53,7 @@ _NOT_WITH_SPARSE = {
 }
 _NOT_WITH_CACHE = {
     Trait.GRADIENTS: "gradients: it keeps no graph. Call it under torch.no_grad(), or train without a cache.",
+    Trait.DROPOUT: "dropout_p, which is for training. Call eval() on the module first.",
     Trait.DOCUMENTS: "cu_seqlens. Give each sequence a batch row of its own, and pad with key_mask.",
     Trait.KV_LAYOUT: "kv_layout: `layout` describes the new tokens. For cross-attention, keep k and v yourself.",
     Trait.SKIP_SOFTMAX: "skip_softmax, which must see all keys in order. Use one or the other.",
@@ -98,10 +103,9 @@ CONFLICTS = (
         "skip_softmax does not support cu_seqlens: its factor is defined by one key length. Attend to each "
         "document in a call of its own, or without skip_softmax.",
     ),
-    _conflict(
-        Trait.SKIP_SOFTMAX,
-        Trait.WINDOW,
-        "skip_softmax does not support window_size. Use one or the other.",
+    *(
+        _conflict(Trait.SKIP_SOFTMAX, trait, f"skip_softmax does not support {name}. Use one or the other.")
+        for trait, name in ((Trait.WINDOW, "window_size"), (Trait.MASK, "mask"), (Trait.DROPOUT, "dropout_p"))
     ),
     _conflict(
         Trait.DOCUMENTS,

@@ -11,14 +11,18 @@ from sp_attn.call.operator import BACKWARD, FORWARD, LSE_HAS_NO_GRADIENT, EagerC
 from sp_attn.call.request import Arguments
 from sp_attn.comm import agreement
 from sp_attn.errors import RankMismatchError, UnsupportedError
+from sp_attn.kernels.pairs import draw_seed
+from sp_attn.mask import pattern_on
 
 
 def attend(settings: Settings, call: Arguments) -> tuple[Tensor, Tensor | None]:
     """Returns the output and, if asked for, the LSE."""
     group = settings.group.resolve()
-    tensors = call.q, call.k, call.v, call.gate, call.key_mask, call.sinks
     with agreement.one_at_a_time(group):
         program = program_for(settings, group, call)
+        pattern = None if call.mask is None else pattern_on(call.mask, call.q.device)
+        seed = draw_seed(call.q.device) if settings.options.dropout_p else None
+        tensors = call.q, call.k, call.v, call.gate, call.key_mask, call.sinks, pattern, seed
         return_lse = bool(call.return_lse)
         if program.passes.backward is None:
             out, lse, _ = call_eagerly(FORWARD, EagerCall(program, group, None, None), *tensors, return_lse)
@@ -33,7 +37,7 @@ class _Attention(torch.autograd.Function):
         tensors = Tensors(*arguments)
         out, lse, kept = call_eagerly(FORWARD, call, *tensors, return_lse)
         borrowed = [out if name == "out" else getattr(tensors, name) for name in call.program.borrowed]
-        ctx.save_for_backward(tensors.sinks, *borrowed, *kept)
+        ctx.save_for_backward(tensors.sinks, tensors.pattern, tensors.seed, *borrowed, *kept)
         ctx.call = call
         ctx.shapes = Shapes.of(tensors, out)
         ctx.set_materialize_grads(False)  # so that a gradient of the LSE can be told from none
@@ -44,7 +48,7 @@ class _Attention(torch.autograd.Function):
         """Whatever stops one rank's backward is told to the others, before any of them starts a transfer."""
         _, group, number, timeout = ctx.call
         try:
-            sinks, *saved = ctx.saved_tensors  # raises if one was edited in place, and recomputes under checkpointing
+            saved = ctx.saved_tensors  # raises if one was edited in place, and recomputes under checkpointing
             _refuse_other_derivatives(dlse)
         except Exception as error:
             if number is not None and not isinstance(error, RankMismatchError):  # which all ranks have already
@@ -53,7 +57,7 @@ class _Attention(torch.autograd.Function):
         with agreement.one_at_a_time(group):
             if number is not None:
                 agreement.agree(group, claims.backward_claim(number), None, timeout)
-            gradients = call_eagerly(BACKWARD, ctx.call, *ctx.shapes.backward_arguments(dout, sinks, saved))
+            gradients = call_eagerly(BACKWARD, ctx.call, *ctx.shapes.backward_arguments(dout, *saved))
         return None, None, *ctx.shapes.by_tensor(gradients)
 
 

@@ -9,12 +9,15 @@ from sp_attn.call import traced
 from sp_attn.call.operator import BACKWARD, FORWARD, LIBRARY, TRACED, Shapes, Tensors
 from sp_attn.call.request import Arguments
 from sp_attn.errors import UnsupportedError
+from sp_attn.kernels.pairs import draw_seed
 from sp_attn.support import tracing
 
 
-def attend_in_graph(recipe: str, call: Arguments) -> tuple[Tensor, Tensor | None]:
+def attend_in_graph(recipe: str, call: Arguments, has_dropout: bool) -> tuple[Tensor, Tensor | None]:
     description = traced.describe(recipe, call)
-    tensors = call.q, call.k, call.v, call.gate, call.key_mask, call.sinks
+    pattern = None if call.mask is None or call.mask._pattern is None else call.mask._pattern.to(call.q.device)
+    seed = draw_seed(call.q.device) if has_dropout else None
+    tensors = call.q, call.k, call.v, call.gate, call.key_mask, call.sinks, pattern, seed
     out, lse, _ = FORWARD(*tensors, bool(call.return_lse), TRACED, *description)
     return out, lse
 
@@ -42,7 +45,7 @@ class _Attention(torch.autograd.Function):
         tensors = Tensors(*arguments)
         with tracing.below_autograd():
             out, lse, kept = FORWARD(*tensors, return_lse, TRACED, *description)
-        ctx.save_for_backward(tensors.sinks, *kept)
+        ctx.save_for_backward(tensors.sinks, tensors.pattern, tensors.seed, *kept)
         ctx.recipe = description.recipe
         ctx.shapes = Shapes.of(tensors, out)
         ctx.set_materialize_grads(False)  # an LSE that is detached or unused then costs no look at its gradient
@@ -50,8 +53,7 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-        sinks, *kept = ctx.saved_tensors
-        gradients = BACKWARD(*ctx.shapes.backward_arguments(dout, sinks, kept), TRACED, ctx.recipe, dlse)
+        gradients = BACKWARD(*ctx.shapes.backward_arguments(dout, *ctx.saved_tensors), TRACED, ctx.recipe, dlse)
         return None, None, *ctx.shapes.by_tensor(gradients)
 
 

@@ -21,7 +21,7 @@ from sp_attn.comm import agreement
 from sp_attn.comm.group import Group
 from sp_attn.errors import UnsupportedError
 from sp_attn.runtime import state
-from sp_attn.runtime.program import Program
+from sp_attn.runtime.program import FOR_BOTH_PASSES, Program
 from sp_attn.support import tracing
 
 LSE_HAS_NO_GRADIENT = "cannot backpropagate through the LSE of return_lse=True; use lse.detach()"
@@ -31,13 +31,13 @@ LIBRARY = torch.library.Library("sp_attn", "DEF")
 # Inductor's CUDA graphs would skip our work on the host, and take a program's tables for leaked memory.
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
 LIBRARY.define(
-    "forward(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? key_mask, Tensor? sinks, bool return_lse, int eager, "
-    f"{traced.SCHEMA}) -> (Tensor out, Tensor? lse, Tensor[] kept)",
+    "forward(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor? key_mask, Tensor? sinks, Tensor? pattern, "
+    f"Tensor? seed, bool return_lse, int eager, {traced.SCHEMA}) -> (Tensor out, Tensor? lse, Tensor[] kept)",
     tags=_TAGS,
 )
 LIBRARY.define(
-    "backward(Tensor dout, Tensor[] saved, Tensor? sinks, SymInt[] k_shape, bool has_gate, int eager, "
-    'str recipe="", Tensor? dlse=None) -> Tensor[]',
+    "backward(Tensor dout, Tensor[] saved, Tensor? sinks, Tensor? pattern, Tensor? seed, SymInt[] k_shape, "
+    'bool has_gate, int eager, str recipe="", Tensor? dlse=None) -> Tensor[]',
     tags=_TAGS,
 )
 FORWARD = torch.ops.sp_attn.forward.default
@@ -53,6 +53,8 @@ class Tensors(NamedTuple):
     gate: Tensor | None
     key_mask: Tensor | None
     sinks: Tensor | None
+    pattern: Tensor | None  # of a `Mask`
+    seed: Tensor | None  # of dropout
 
 
 class EagerCall(NamedTuple):
@@ -88,18 +90,18 @@ class Shapes(NamedTuple):
     def of(cls, tensors: Tensors, out: Tensor) -> "Shapes":
         return cls(tensors.k.shape, tensors.gate is not None, out.shape, out.dtype, out.device)
 
-    def backward_arguments(self, dout: Tensor | None, sinks: Tensor | None, saved: Sequence[Tensor]) -> tuple:
+    def backward_arguments(self, dout: Tensor | None, sinks: Any, pattern: Any, seed: Any, *saved: Tensor) -> tuple:
         """Those before `eager`."""
         if dout is None:
             dout = torch.zeros(self.out_shape, dtype=self.dtype, device=self.device)
-        return dout, list(saved), sinks, self.k_shape, self.has_gate
+        return dout, list(saved), sinks, pattern, seed, self.k_shape, self.has_gate
 
     def by_tensor(self, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
         """The backward's results, one for each of `Tensors`."""
         dq, dk, dv, *rest = gradients
         dgate = rest.pop(0) if self.has_gate else None
         dsinks = rest.pop() if rest else None
-        return dq, dk, dv, dgate, None, dsinks
+        return dq, dk, dv, dgate, None, dsinks, None, None
 
 
 # What the operators do
@@ -112,20 +114,22 @@ def _forward(
     gate: Tensor | None,
     key_mask: Tensor | None,
     sinks: Tensor | None,
+    pattern: Tensor | None,
+    seed: Tensor | None,
     return_lse: bool,
     eager: int,
     *description: Any,
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     if eager != TRACED:
         program, group, _, _ = _EAGER[eager]
-        return program.forward(group, q, k, v, gate, key_mask, sinks)
+        return program.forward(group, q, k, v, gate, key_mask, sinks, pattern, seed)
 
     call = Arguments(q, k, v, key_mask=key_mask, sinks=sinks, gate=gate, return_lse=return_lse)
     settings, call = traced.restore(traced.Description(*description), call)
     group = settings.group.resolve()
     with agreement.one_at_a_time(group):
         program = program_for(settings, group, call)
-        out, lse, kept = program.forward(group, q, k, v, gate, key_mask, sinks)
+        out, lse, kept = program.forward(group, q, k, v, gate, key_mask, sinks, pattern, seed)
         if program.passes.backward:
             callers = {"q": q, "k": k, "v": v, "gate": gate, "out": out}
             kept = state.pack(program, number_for_backward(settings, group, call), callers, kept)
@@ -136,6 +140,8 @@ def _backward(
     dout: Tensor,
     saved: list[Tensor],
     sinks: Tensor | None,
+    pattern: Tensor | None,
+    seed: Tensor | None,
     k_shape: Sequence[int],
     has_gate: bool,
     eager: int,
@@ -145,7 +151,7 @@ def _backward(
     """The gradients of q, k and v, then those of the gate and the sinks where the call has them."""
     if eager != TRACED:
         program, group, _, _ = _EAGER[eager]
-        return _gradients(program, group, dout, saved, sinks)
+        return _gradients(program, group, dout, saved, sinks, pattern, seed)
 
     program, number, saved = state.unpack(*saved)
     settings = traced.settings_of(recipe)
@@ -153,20 +159,23 @@ def _backward(
     with agreement.one_at_a_time(group):
         if number is not None:
             agreement.agree(group, claims.backward_claim(number), None, settings.timeout)
-        gradients = _gradients(program, group, dout, saved, sinks)
+        gradients = _gradients(program, group, dout, saved, sinks, pattern, seed)
     if dlse is not None and dlse.any():  # a graph passes zeros for an output that the loss does not use
         raise UnsupportedError(LSE_HAS_NO_GRADIENT)
     return [_dense(gradient) for gradient in gradients]
 
 
-def _gradients(program: Program, group: Group, dout: Tensor, saved: list[Tensor], sinks: Tensor | None) -> list[Tensor]:
+def _gradients(
+    program: Program, group: Group, dout: Tensor, saved: list[Tensor], *others: Tensor | None
+) -> list[Tensor]:
     """`saved` has the tensors that the program borrows from its caller, and then those that it kept."""
     inputs = dict(zip(program.borrowed, saved, strict=False), dout=dout)
-    if sinks is not None:
-        inputs["sinks"] = sinks
+    for name, x in zip(FOR_BOTH_PASSES, others, strict=True):
+        if x is not None:
+            inputs[name] = x
     gradients = program.backward(group, inputs, saved[len(program.borrowed) :])
-    if sinks is not None:
-        gradients["sinks"] = gradients["sinks"].to(sinks.dtype)
+    if "sinks" in inputs:
+        gradients["sinks"] = gradients["sinks"].to(inputs["sinks"].dtype)
     return [gradients[name] for name in Tensors._fields if name in gradients]
 
 
@@ -178,9 +187,9 @@ def _dense(x: Tensor) -> Tensor:
 # What the compiler knows of them
 
 
-def _forward_shapes(
-    q: Tensor, k: Tensor, v: Tensor, gate: Any, key_mask: Any, sinks: Any, return_lse: bool, eager: int, *rest: Any
-) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    q, _, v = arguments[:3]
+    return_lse, _, *rest = arguments[len(Tensors._fields) :]
     shape = q.shape  # sliced, so that a wrong number of dimensions gets as far as its error
     out = q.new_empty((*shape[:-1], *v.shape[-1:]))
     lse = q.new_empty((*shape[:1], *shape[2:3], *shape[1:2]), dtype=torch.float32) if return_lse else None
@@ -191,7 +200,7 @@ def _forward_shapes(
 
 
 def _backward_shapes(
-    dout: Tensor, saved: Any, sinks: Tensor | None, k_shape: Sequence[int], has_gate: bool, *rest: Any
+    dout: Tensor, saved: Any, sinks: Any, pattern: Any, seed: Any, k_shape: Sequence[int], has_gate: bool, *rest: Any
 ) -> list[Tensor]:
     q_shape = (*dout.shape[:-1], k_shape[-1])
     v_shape = (*k_shape[:-1], dout.shape[-1])

@@ -35,6 +35,7 @@ class Options:
     sparse: VideoSparse | None
     deterministic: bool
     links: Links
+    dropout_p: float = 0.0  # modules that the first release pickled have none
 
     def __post_init__(self) -> None:
         def normalise(name: str, value: Any) -> None:
@@ -50,6 +51,7 @@ class Options:
         normalise("window_size", _window(self.window_size))
         normalise("softmax_scale", _scale(self.softmax_scale))
         normalise("softcap", _softcap(self.softcap, self.softmax_scale))
+        normalise("dropout_p", _dropout(self.dropout_p))
         if not isinstance(self.links, Links):
             raise TypeError(f"links must be a Links(intra=Link(...), inter=Link(...)) or None; got {self.links!r}")
         if not isinstance(self.skip_softmax, SkipSoftmax | None):
@@ -73,7 +75,7 @@ class Options:
 
     @classmethod
     def from_recipe(cls, recipe: str) -> "Options":
-        values = dict(zip((field.name for field in fields(cls)), literal_eval(recipe), strict=True))
+        values = dict(zip((field.name for field in fields(cls)), literal_eval(recipe), strict=False))
         skip, (intra, inter, *rest) = values["skip_softmax"], values["links"]
         values.update(skip_softmax=skip and SkipSoftmax(*skip), links=Links(Link(*intra), Link(*inter), *rest))
         values.update(sparse=values["sparse"] and VideoSparse(*values["sparse"]))
@@ -110,6 +112,7 @@ class Options:
             Trait.CAUSAL: self.band[1] == 0,
             Trait.WINDOW: self.has_window,
             Trait.SOFTCAP: self.softcap > 0,
+            Trait.DROPOUT: self.dropout_p > 0,
         }
         return {trait for trait, holds in present.items() if holds}
 
@@ -168,6 +171,13 @@ def _softcap(value: Any, scale: float | None) -> float:
             f"hold it in fp32; got {scale:g} / {softcap:g}. Use softcap=0 for none."
         )
     return softcap
+
+
+def _dropout(value: Any) -> float:
+    share = 0.0 if value == 0 else positive("dropout_p", value, "or 0 for none")
+    if share >= 1:
+        raise ValueError(f"dropout_p is the share of the weights to drop, so it must be below 1; got {share:g}")
+    return share
 
 
 def _window(window_size: Any) -> tuple[int, int]:

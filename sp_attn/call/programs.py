@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from sp_attn.backends.base import KernelParams
+from sp_attn.call import masking
 from sp_attn.call.compatibility import Trait, conflict
 from sp_attn.call.request import Request, traits
 from sp_attn.plan.build import build_decode_plan, build_plan
@@ -89,13 +90,14 @@ def problem_of(request: Request) -> Problem:
             f"sparse has the grid {sparse.grid} of {sparse.tokens} tokens, but the whole sequence has {queries.length} "
             f"queries and {keys.length} keys; give the (time, height, width) of all ranks' tokens together"
         )
-    mask = fitted_mask(queries.length, keys.length + span(request.freed), form.options.band, boundaries)
+    band = fitted_mask(queries.length, keys.length + span(request.freed), form.options.band, boundaries)
+    mask = band if request.mask is None else masking.fitted(request.mask, band, form.has_cache)
     return Problem(queries, keys, without_freed(mask, queries.length, request.freed), form.heads, form.kv_heads)
 
 
 def conditions_of(request: Request) -> Conditions:
     form, sparse = request.form, request.form.options.sparse
-    forward, backward, _ = request.selection
+    forward, backward, _, ragged = request.selection
     details = Details(
         batch=request.batch,
         head_dim=form.head_dim,
@@ -110,6 +112,10 @@ def conditions_of(request: Request) -> Conditions:
         has_streams=form.device.type == "cuda",
         forward_rules=forward.capabilities.rules,
         backward_rules=(backward or forward).capabilities.rules,
+        has_mask=form.mask is not None,
+        has_ragged_kernel=ragged is not None,
+        has_pattern=form.mask is not None and form.mask.has_pattern,
+        has_dropout=form.options.dropout_p > 0,
     )
     machine = Machine(CPU if form.device.type == "cpu" else GPU, form.options.links)
     # Skip-softmax and sparse attention decide by whole query tiles, so a head's queries stay together.
@@ -144,7 +150,7 @@ def _setup(request: Request) -> Setup:
         deterministic=options.deterministic,
         skip_threshold=None if factor is None else factor / max(keys, 1),
     )
-    return Setup(params, request.selection, options.sparse, options.links.ranks_per_node)
+    return Setup(params, request.selection, options.sparse, options.links.ranks_per_node, options.dropout_p)
 
 
 def _memory_advice(request: Request, tactic: Tactic) -> str:

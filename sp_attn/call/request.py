@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from sp_attn.backends.base import FLOAT_DTYPES, Feature
-from sp_attn.backends.select import Needs, Selection, select
+from sp_attn.backends.select import Needs, Selection, select, select_for_mask
 from sp_attn.backends.switches import Switches
 from sp_attn.call.compatibility import Trait, refuse_conflicts
+from sp_attn.call.masking import MaskKind, geometry_of
 from sp_attn.call.options import Options
 from sp_attn.comm.group import Group
 from sp_attn.errors import UnsupportedError
@@ -19,6 +20,7 @@ from sp_attn.kv_cache import check_fit
 from sp_attn.layout import Layout, placement_in
 from sp_attn.plan.geometry.placement import Placement, from_lengths
 from sp_attn.plan.geometry.ranges import NOTHING, Range
+from sp_attn.plan.geometry.striped_mask import StripedMask
 from sp_attn.support.checks import flag
 from sp_attn.support.devices import arch_of
 from sp_attn.support.limits import Limit
@@ -43,6 +45,7 @@ class Arguments(NamedTuple):
     timestep: float | Tensor | None = None
     tag: Any = None
     return_lse: bool = False
+    mask: Any = None
     traced_gradients: str | None = None  # `gradients()` as the compiler saw it; its graphs run without autograd
 
     def gradients(self) -> str:
@@ -75,6 +78,7 @@ class Form(NamedTuple):
     has_sinks: bool = False
     returns_lse: bool = False
     switches: Switches = Switches()
+    mask: MaskKind | None = None
 
 
 @dataclass(frozen=True)
@@ -86,13 +90,14 @@ class Request:
     keys: Placement | None
     boundaries: tuple[int, ...] | None
     freed: Range = NOTHING  # positions that a cache has let go, and that `keys` leaves out of its numbering
+    mask: StripedMask | None = None
 
     def __hash__(self) -> int:
         return self._hash
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.form, self.batch, self.queries, self.keys, self.boundaries))
+        return hash((self.form, self.batch, self.queries, self.keys, self.boundaries, self.mask))
 
 
 def describe(options: Options, group: Group, call: Arguments) -> Request:
@@ -116,6 +121,7 @@ def describe(options: Options, group: Group, call: Arguments) -> Request:
         _check_sinks(sinks, q)
     if call.gate is not None:
         _check_gate(call.gate, q, options)
+    mask = None if call.mask is None else geometry_of(call.mask)
     mask_heads = [
         None if key_mask is None else _mask_heads(key_mask, q, k),
         None if call.cache is None else check_fit(call.cache, group, q, k, v),
@@ -134,14 +140,16 @@ def describe(options: Options, group: Group, call: Arguments) -> Request:
         has_sinks=sinks is not None,
         returns_lse=bool(call.return_lse),
         switches=Switches.for_call(options.backend, q.device, bool(call.gradients())),
+        mask=None if mask is None else MaskKind.of(mask),
     )
     selection = decide(form, group.size)
-    return Request(form, selection, batch, queries, keys, call.cu_seqlens)
+    return Request(form, selection, batch, queries, keys, call.cu_seqlens, mask=mask)
 
 
 def traits(form: Form, size: int) -> set[Trait]:
     present = {
         Trait.GRADIENTS: form.gradients,
+        Trait.MASK: form.mask is not None,
         Trait.KEY_MASK: form.mask_heads is not None,
         Trait.DOCUMENTS: form.has_documents,
         Trait.KV_LAYOUT: form.has_kv_layout,
@@ -165,11 +173,14 @@ def decide(form: Form, size: int) -> Selection:
             "Move the rest of the factor into q."
         )
     masked = form.mask_heads is not None
+    kind = form.mask or MaskKind()
     wanted = {
-        Feature.WINDOW: options.has_window,
+        Feature.WINDOW: options.has_window or kind.has_window,
         Feature.SOFTCAP: options.softcap > 0,
         Feature.KEY_MASK: masked,
-        Feature.BANDED_KEY_MASK: masked and options.band != (-1, -1),
+        Feature.BANDED_KEY_MASK: masked and (options.band != (-1, -1) or kind.has_bands),
+        Feature.PATTERN: kind.has_pattern,
+        Feature.DROPOUT: options.dropout_p > 0,
         Feature.SKIP_SOFTMAX: options.skips,
         Feature.VIDEO_SPARSE: options.sparse is not None,
         Feature.BACKWARD: form.gradients,
@@ -183,10 +194,12 @@ def decide(form: Form, size: int) -> Selection:
         form.head_dim,
         form.value_dim,
         features,
-        not (form.has_documents or form.has_cache),
+        not (form.has_documents or form.has_cache or form.mask),
         grouped_heads=form.heads != form.kv_heads,
         switches=form.switches,
     )
+    if form.mask:
+        return select_for_mask(options.backend, needs)
     selection = select(options.backend, needs)  # even behind a closed gate, so that no later step is refused
     if options.skips and not form.skipping:
         return select(options.backend, needs._replace(features=features & ~Feature.SKIP_SOFTMAX))

@@ -25,7 +25,7 @@ def step_for(request: Request, retention: Retention, rank: int) -> DecodeStep | 
     is_replicated = tokens.size == 1 or not tokens.is_sharded
     if retention.capacity is None or not (is_replicated and request.batch and 0 < tokens.length <= MOST_STEP_TOKENS):
         return None
-    backend = _backend(form, tokens.size)
+    backend = None if form.mask else _backend(form, tokens.size)
     if backend is None:
         return None
     left, right = (Limit.TOKENS.most if side < 0 else side for side in form.options.band)

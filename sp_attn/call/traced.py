@@ -17,6 +17,7 @@ from sp_attn.call.request import Arguments
 from sp_attn.comm.group import GroupLike, GroupRef, group_named
 from sp_attn.errors import UnsupportedError
 from sp_attn.layout import Layout, layout_from_recipe
+from sp_attn.mask import Mask, mask_from_table
 from sp_attn.support import tracing
 
 _parsed = lru_cache(maxsize=256)(literal_eval)
@@ -35,12 +36,13 @@ class Description(NamedTuple):
     tag_text: str = "None"  # with `...` for each integer, so that a step number is not compiled in
     tag_numbers: Sequence[int] | None = None
     tag_tensor: Tensor | None = None
+    mask: Tensor | None = None  # its table
 
 
 SCHEMA = (
     'str recipe="", str gradients="", Tensor? layout=None, Tensor? kv_layout=None, Tensor? cu_seqlens=None, '
     'SymInt[]? boundaries=None, Tensor? timestep=None, str tag_text="None", SymInt[]? tag_numbers=None, '
-    "Tensor? tag_tensor=None"
+    "Tensor? tag_tensor=None, Tensor? mask=None"
 )
 
 
@@ -65,6 +67,7 @@ def describe(recipe: str, call: Arguments) -> Description:
         tag_text=tag_text,
         tag_numbers=tag_numbers,
         tag_tensor=tag if isinstance(tag, Tensor) else None,
+        mask=None if call.mask is None else call.mask._table,
     )
 
 
@@ -77,6 +80,7 @@ def restore(description: Description, call: Arguments) -> tuple[Settings, Argume
         cu_seqlens=description.boundaries if description.cu_seqlens is None else description.cu_seqlens,
         timestep=description.timestep,
         tag=_joined_tag(description.tag_text, description.tag_numbers or ()) if tag is None else tag,
+        mask=None if description.mask is None else mask_from_table(description.mask),
         traced_gradients=description.gradients,
     )
 
@@ -103,6 +107,7 @@ def _check_types(call: Arguments) -> None:
         ("v", call.v, (Tensor,)),
         ("layout", call.layout, (Layout,)),
         ("kv_layout", call.kv_layout, (Layout,)),
+        ("mask", call.mask, (Mask,)),
         ("key_mask", call.key_mask, (Tensor,)),
         ("sinks", call.sinks, (Tensor,)),
         ("gate", call.gate, (Tensor,)),

@@ -11,6 +11,8 @@ _FEATURE_NAMES = {
     Feature.SOFTCAP: "softcap",
     Feature.KEY_MASK: "key mask",
     Feature.BANDED_KEY_MASK: "causal key mask",
+    Feature.PATTERN: "scattered mask",
+    Feature.DROPOUT: "dropout",
     Feature.SKIP_SOFTMAX: "skip-softmax",
     Feature.VIDEO_SPARSE: "video sparse",
     Feature.BACKWARD: "backward",

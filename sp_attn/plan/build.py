@@ -5,6 +5,7 @@ from functools import cache
 from itertools import zip_longest
 from typing import NamedTuple
 
+from sp_attn.plan.geometry.mask import Mask
 from sp_attn.plan.geometry.placement import Placement
 from sp_attn.plan.geometry.ranges import NOTHING, Range, Ranges, RowIndex, count, intersect, span, union
 from sp_attn.plan.heads import IDLE, Share, deal_heads
@@ -51,7 +52,7 @@ def build_decode_plan(problem: Problem, rank: int) -> Plan:
         inputs = (_route(sends, receives, queries, heads, NOTHING, everyone),)
     sends = [Piece(peer, union([(0, count(held))]), heads, NOTHING) for peer in peers]
     output = _route(sends, [(peer, placement.held(peer)) for peer in peers], queries, heads, NOTHING, everyone)
-    stage = Stage(None, union([(0, count(keys))]), problem.mask.blocks(queries, keys))
+    stage = _stage(problem.mask, None, queries, keys)._replace(keys=union([(0, count(keys))]))
     return Plan(problem, rank, (Wave(inputs, output, heads, (0, problem.kv_heads), queries, (stage,)),))
 
 
@@ -93,6 +94,8 @@ class _Builder:
         if self.teams.count > 1 or self.tactic.degree == 1:  # other teams may need any of them
             return held
         parts = {other.part for other in self.shares[member] if other.kv_heads == share.kv_heads}
+        if None in parts and self.teams.holds_its_queries_keys:  # they come with the queries, seen or not
+            return held
         seen = [run for part in parts for run in self.problem.mask.seen_by(self.teams.part(self.team, part))]
         return intersect(held, union(seen))
 
@@ -147,7 +150,7 @@ class _Builder:
             return [(team, team * teams.degree + self.member) for team in others]
 
         own_rows = RowIndex(keys)
-        stages = [Stage(None, keys, mask.blocks(queries, keys))]
+        stages = [_stage(mask, None, queries, keys)]
         at_once = self.tactic.strategy == "gather" and teams.shifts
         for shifts in [teams.shifts] if at_once else [[shift] for shift in teams.shifts]:
             sends = [
@@ -160,8 +163,12 @@ class _Builder:
             size = self.problem.queries.size
             reach = Reach(size, dense=len(shifts) == size - 1)
             route = _route(sends, receives, arrived.positions, NOTHING, (0, kv_heads), reach)
-            stages.append(Stage(route, arrived.positions, mask.blocks(queries, arrived.positions)))
+            stages.append(_stage(mask, route, queries, arrived.positions))
         return tuple(stages)
+
+
+def _stage(mask: Mask, route: Route | None, queries: Ranges, keys: Ranges) -> Stage:
+    return Stage(route, keys, mask.blocks(queries, keys), mask.patterned(queries, keys))
 
 
 def _offered(placement: Placement, sender: int, receiver: int) -> Ranges:

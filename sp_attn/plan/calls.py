@@ -16,6 +16,8 @@ class Call(NamedTuple):
     rows: Range
     keys: Range
     blocks: tuple[Block, ...]
+    ragged: bool = False  # it needs a kernel whose rules are "any"
+    patterned: bool = False  # the mask's pattern applies to it
 
 
 def group_calls(blocks: tuple[Block, ...], rules: BlockRules) -> list[Call]:
@@ -26,9 +28,9 @@ def group_calls(blocks: tuple[Block, ...], rules: BlockRules) -> list[Call]:
     """
     fitted = list(_square_causal(blocks) if rules.square_causal else blocks)
     if rules.batching == "any":
-        return [_call(fitted)] if fitted else []
+        return [call_of(fitted)] if fitted else []
     if rules.batching == "single" and len(fitted) <= FEW_BLOCKS:
-        return [_call([block]) for block in fitted]
+        return [call_of([block]) for block in fitted]
     any_bands = rules.batching == "single"
     groups: list[list[Block]] = []
     for block in fitted:
@@ -40,7 +42,7 @@ def group_calls(blocks: tuple[Block, ...], rules: BlockRules) -> list[Call]:
                 break
         else:
             groups.append([block])
-    return [_call(group) for group in groups]
+    return [call_of(group) for group in groups]
 
 
 def _square_causal(blocks: tuple[Block, ...]) -> Iterator[Block]:
@@ -53,7 +55,7 @@ def _square_causal(blocks: tuple[Block, ...]) -> Iterator[Block]:
             yield block
 
 
-def _call(blocks: list[Block]) -> Call:
+def call_of(blocks: list[Block]) -> Call:
     row, key = blocks[0].q_start, blocks[0].k_start
     shifted = blocks
     if row or key:

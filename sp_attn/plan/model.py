@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sp_attn.plan.geometry.blocks import Block, BlockRules
+from sp_attn.plan.geometry.blocks import Block, BlockRules, Patterned
 from sp_attn.plan.geometry.mask import Mask
 from sp_attn.plan.geometry.placement import Placement
 from sp_attn.plan.geometry.ranges import Range, Ranges, span
@@ -36,6 +36,10 @@ class Details(NamedTuple):
     has_streams: bool = False  # the device can run two kernels at once
     forward_rules: BlockRules = BlockRules()
     backward_rules: BlockRules = BlockRules()
+    has_mask: bool = False  # a user's, in which a row may lie in several blocks
+    has_ragged_kernel: bool = False  # beside the kernels whose rules these are
+    has_pattern: bool = False
+    has_dropout: bool = False
 
 
 class Tactic(NamedTuple):
@@ -93,6 +97,7 @@ class Stage(NamedTuple):
     route: Route | None  # None: the team's own K/V
     keys: Ranges  # global positions
     blocks: tuple[Block, ...]
+    patterned: Patterned | None = None
 
 
 class Wave(NamedTuple):

@@ -23,6 +23,7 @@ class Setup(NamedTuple):
     selection: Selection
     sparse: VideoSparse | None
     ranks_per_node: int
+    dropout_p: float = 0.0
 
     def dtype_of(self, buffer: Buffer) -> torch.dtype:
         if buffer.itemsize == 1:

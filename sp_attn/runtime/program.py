@@ -14,6 +14,8 @@ from sp_attn.runtime.context import Context, Run, Setup
 from sp_attn.runtime.loop import BoundSchedule
 from sp_attn.support.dtypes import autocast_device
 
+FOR_BOTH_PASSES = ("sinks", "pattern", "seed")  # small inputs that the backward gets as the forward did
+
 
 class Results(NamedTuple):
     out: Tensor
@@ -42,9 +44,9 @@ class Program:
     def __init__(self, passes: Passes, setup: Setup, memory_advice: Callable[[], str]) -> None:
         self.passes = passes
         self.setup = setup
-        # The names of the caller's tensors that the backward reads, beside dout and the sinks.
+        # The names of the caller's tensors that the backward reads, beside those that it always gets.
         backward_inputs = passes.backward.inputs if passes.backward else {}
-        self.borrowed = [name for name in backward_inputs if name not in ("dout", "sinks")]
+        self.borrowed = [name for name in backward_inputs if name not in ("dout", *FOR_BOTH_PASSES)]
         self._memory_advice = memory_advice
         self._bound = PerStream(partial(_Bound, passes, setup), setup.params.device)
 
@@ -57,6 +59,8 @@ class Program:
         gate: Tensor | None,
         key_mask: Tensor | None,
         sinks: Tensor | None,
+        pattern: Tensor | None = None,
+        seed: Tensor | None = None,
     ) -> Results:
         """`key_mask` is [batch, keys] or [batch, heads, keys]."""
         inputs = {"q": _aligned(q), "k": _aligned(k), "v": _aligned(v)}
@@ -66,6 +70,10 @@ class Program:
             inputs["key_mask"] = key_mask if key_mask.ndim == 3 else key_mask.unsqueeze(1)
         if sinks is not None:
             inputs["sinks"] = sinks
+        if pattern is not None:
+            inputs["pattern"] = pattern
+        if seed is not None:
+            inputs["seed"] = seed
         schedule = self.passes.forward
         run = self._run("forward", group, inputs, None, q)
 
@@ -77,7 +85,7 @@ class Program:
     def backward(self, group: Group, inputs: Mapping[str, Tensor], kept: Sequence[Tensor]) -> dict[str, Tensor]:
         """`inputs` has those of the backward's schedule. Returns the gradients, by their tensors' names."""
         assert self.passes.backward is not None
-        aligned = {name: x if name == "sinks" else _aligned(x) for name, x in inputs.items()}
+        aligned = {name: x if name in FOR_BOTH_PASSES else _aligned(x) for name, x in inputs.items()}
         run = self._run("backward", group, aligned, kept, inputs["dout"])
         return {name: run[buffer] for name, buffer in self.passes.backward.outputs.items()}
 

@@ -11,6 +11,8 @@ class Limit(Enum):
     DOCUMENTS = 2**20, "documents in cu_seqlens", "pack fewer into a sequence"
     RANGES = 2**21, "ranges in a layout", "deal tokens in longer runs"
     HEADS = 2**12, "heads", "attend to some of them at a time"
+    MASK_PIECES = 2**20, "pieces in a Mask", "use larger blocks or fewer slices"
+    MASK_PAIRS = 2**34, "pairs in a Mask that is given pair by pair", "use Mask.from_slices or Mask.block_causal"
 
     def __init__(self, most: int, subject: str, remedy: str) -> None:
         self.most, self._subject, self._remedy = most, subject, remedy

@@ -59,6 +59,7 @@ class Case:
     dtype: torch.dtype = DTYPE
     documents: list | None = None
     key_mask: torch.Tensor | None = None  # of the whole sequence; masked slots are filled with NaN
+    mask: tuple | None = None  # a `Mask`, and what it should show, as bool [queries, keys]
     sinks: bool = False
     score_level: float = 0  # added to all scores
     backward: bool = True
@@ -142,6 +143,7 @@ def _sharded(case, inputs, dout, device):
             case.layout if case.pass_layout else None,
             kv_layout=case.kv_layout if case.pass_layout else None,
             key_mask=None if case.key_mask is None else keys.shard(case.key_mask.to(device), dim=-1),
+            mask=case.mask and case.mask[0],
             cu_seqlens=case.documents,
             sinks=leaves[3] if case.sinks else None,
             return_lse=True,
@@ -157,6 +159,8 @@ def _single_device(case, inputs, dout, attention):
     options = case.options
     window = options.get("window_size", (-1, -1))
     visible = oracle.visibility(q.shape[1], k.shape[1], options.get("causal"), window, case.documents)
+    if case.mask:
+        visible = visible & case.mask[1]
     if case.key_mask is not None:
         visible = visible & (case.key_mask[:, None] if case.key_mask.ndim == 2 else case.key_mask).unsqueeze(2)
     sinks = leaves[3] if case.sinks else None

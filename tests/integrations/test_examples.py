@@ -51,3 +51,7 @@ def test_fine_tuning_follows_the_loss_curve_of_one_stock_process(tmp_path):
     got = losses(torchrun(2, "examples/fine_tune_with_trl.py", "--output", split, timeout=900, env=env), split)
     print(f"one process: {expected}\ntwo ranks: {got}")
     assert len(got) == 6 and got == pytest.approx(expected, abs=1e-4)
+
+
+def test_streaming_reaches_its_last_frame():
+    assert "frame 11: deviation 0." in output_of("streaming_video")

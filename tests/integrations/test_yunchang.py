@@ -114,7 +114,7 @@ def call(*arguments, **options):
 
 
 REFUSALS = {
-    "dropout_p=0.0": (UnsupportedError, lambda: call(dropout_p=0.1)),
+    "dropout_p": (ValueError, lambda: call(dropout_p=1.5)),
     "alibi_slopes": (UnsupportedError, lambda: call(alibi_slopes=torch.ones(2))),
     "return_attn_probs must be": (TypeError, lambda: call(return_attn_probs="yes")),
     "after return_attn_probs": (TypeError, lambda: call(0.0, None, False, (-1, -1), 0.0, None, False, False, 1)),

@@ -89,8 +89,9 @@ def test_inputs(inputs, message):
 
 def test_attention_dropout_only_while_training():
     stock, model = pair(config={"attention_dropout": 0.1})
-    with pytest.raises(UnsupportedError, match="attention dropout"):
-        model(IDS)
+    with torch.random.fork_rng(devices=[]):
+        seeded = [torch.manual_seed(seed) and model(IDS).logits for seed in (0, 0, 1)]
+    assert torch.equal(seeded[0], seeded[1]) and (seeded[0] - seeded[2]).abs().max() > 1e-3
     assert_close(model.eval()(IDS).logits, stock.eval()(IDS).logits)
 
 

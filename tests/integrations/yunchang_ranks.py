@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from sp_attn import RankMismatchError, UnsupportedError
+from sp_attn import RankMismatchError
 from sp_attn.bench.world import init_world
 from sp_attn.integrations import yunchang as ours
 from tests import oracle
@@ -195,7 +195,7 @@ def test_one_ranks_mistake_in_the_set_up_is_raised_on_all():
 @pytest.mark.parametrize(
     ("tokens", "options", "error", "message"),
     [
-        (6, {"dropout_p": 0.1}, UnsupportedError, "dropout"),
+        (6, {"dropout_p": 0.1}, RankMismatchError, "dropout_p"),
         (6, {"softcap": -1}, ValueError, "softcap"),
         (6, {"causal": True}, RankMismatchError, "causal: False on ranks 0, 1, 2"),
         (5, {}, ValueError, "8 chunks both divide"),

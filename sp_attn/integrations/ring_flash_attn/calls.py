@@ -17,12 +17,8 @@ BATCHED = ("batch", "tokens", "heads", "head_dim")
 VARLEN = ("tokens", "heads", "head_dim")
 
 
-def attention_for(
-    group: GroupRef, *, dropout_p: float, window_size: Any, alibi_slopes: Tensor | None, **options: Any
-) -> SPAttention:
+def attention_for(group: GroupRef, *, window_size: Any, alibi_slopes: Tensor | None, **options: Any) -> SPAttention:
     """The other options have the same names in `SPAttention`."""
-    if dropout_p != 0:
-        raise UnsupportedError(f"attention dropout is not offered; pass dropout_p=0.0, not {dropout_p!r}")
     if alibi_slopes is not None:
         raise UnsupportedError("alibi_slopes is not offered, nor any other additive bias; pass None")
     return _attention_on(group, window_size=integers("window_size", window_size), **options)

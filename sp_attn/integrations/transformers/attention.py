@@ -53,14 +53,9 @@ def attend(
     step, pattern = attention_mask.step, attention_mask.pattern
     if isinstance(step, Trial):
         return attention_mask.step.attend(module, query, key, value, pattern, others), None
-    if dropout:
-        raise UnsupportedError(
-            f"attention dropout ({dropout}) cannot be drawn as one device would draw it. Load the model with "
-            "attention_dropout=0.0, or call model.eval()."
-        )
     if pattern.chunk is not None or pattern.spans is not None:
         raise UnsupportedError("this layer attends in chunks or image spans; only windows are supported")
-    attention = step.state.attention(pattern.causal, pattern.before, pattern.after, scaling, softcap)
+    attention = step.state.attention(pattern.causal, pattern.before, pattern.after, scaling, softcap, dropout)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     key_mask, layout = step.key_mask, step.layout
     if step.joined_layout is not None:

@@ -9,7 +9,7 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.step_check import StepCheck
 
 IMPLEMENTATION = "sp_attn"  # our name in a config, and in the registries of Transformers
-_SET_BY_THE_MODEL = ("causal", "window_size", "softmax_scale", "softcap", "sparse")
+_SET_BY_THE_MODEL = ("causal", "window_size", "softmax_scale", "softcap", "dropout_p", "sparse")
 
 
 class State:
@@ -45,9 +45,15 @@ class State:
         return model.get_submodule(self.decoder_prefix[:-1])
 
     def attention(
-        self, causal: bool, before: int | None, after: int | None, scale: float | None, softcap: float | None
+        self,
+        causal: bool,
+        before: int | None,
+        after: int | None,
+        scale: float | None,
+        softcap: float | None,
+        dropout: float,
     ) -> SPAttention:
-        kind = causal, before, after, scale, softcap
+        kind = causal, before, after, scale, softcap, dropout
         if kind not in self._modules:
             self._modules[kind] = SPAttention(
                 self.group.group,
@@ -55,6 +61,7 @@ class State:
                 window_size=(-1 if before is None else before, -1 if after is None else after),
                 softmax_scale=scale,
                 softcap=softcap or 0.0,
+                dropout_p=dropout,
                 **{**self._options, "check": False},
             )
         return self._modules[kind]

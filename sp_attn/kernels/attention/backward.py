@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from sp_attn.kernels.attention.operands import load_key_mask, load_owned, load_tile, padded
+from sp_attn.kernels.attention.pairs import kept, positions_of, shown
 from sp_attn.kernels.attention.results import load_output, store_gradient
 from sp_attn.kernels.attention.scores import LOG2_E, tanh
 from sp_attn.kernels.attention.walk import meets_any, open_walk, visible, walked_queries, walked_start
@@ -24,16 +25,29 @@ def _score_gradients(
     factors: tl.tuple,
     in_band: tl.tensor,
     keep: tl.tensor,
+    pairs: tl.tuple,
+    where: tl.tuple,
     V: tl.constexpr,
 ) -> tuple:
-    """A tile's softmax weights, and the gradient of its scaled dots. Either mask may be None."""
+    """A tile's softmax weights, and the gradient of its scaled dots. Either mask may be None.
+
+    With `pairs`, `where` is the tile's (batch row, head, positions of rows, positions of keys). The weights that are
+    returned lack dropout's gain, which could overflow fp16.
+    """
     gain, squeeze = factors
     if V.softcap:
         dots = tanh(dots * squeeze, V.exact_tanh)
     weights = tl.exp2(dots * gain - lse)
     if in_band is not None:
         weights = tl.where(in_band, weights, 0.0)
-    ddots = weights * (dweights - delta)
+    if pairs is not None and pairs.has_pattern:
+        weights = tl.where(shown(pairs, where[2], where[3]), weights, 0.0)
+    if pairs is not None and pairs.has_dropout:
+        survives = kept(pairs, where[0], where[1], where[2], where[3])
+        ddots = weights * (tl.where(survives, dweights * pairs.gain, 0.0) - delta)
+        weights = tl.where(survives, weights, 0.0)
+    else:
+        ddots = weights * (dweights - delta)
     if V.softcap:
         ddots *= 1 - dots * dots
     if keep is not None:  # selected last, since a masked key may have made either one NaN
@@ -67,6 +81,7 @@ def dq_kernel(
     gain: tl.float32,
     squeeze: tl.float32,
     scale: tl.float32,
+    pairs: tl.tuple,  # or None
     V: tl.constexpr,
 ) -> None:
     batch, head, row_start, counts, walk = open_walk(tiles, rows, heads, V)
@@ -96,6 +111,10 @@ def dq_kernel(
                 keep = load_key_mask(key_mask + batch * mask_batch + head * mask_head, start, keys, V.walked)
             k_tile = load_tile(k, at, keep, V.walked, V.head_dim)
             v_tile = load_tile(v, at, None, V.walked, V.value_dim)
+            where = None
+            if pairs is not None:
+                row_positions = positions_of(pairs.rows, row_start, rows, V.owned)[:, None]
+                where = (batch, head, row_positions, positions_of(pairs.keys, start, keys, V.walked)[None, :])
             _, ddots = _score_gradients(
                 tl.dot(q_tile, k_tile.T, input_precision="ieee"),
                 tl.dot(dout_tile, v_tile.T, input_precision="ieee"),
@@ -104,6 +123,8 @@ def dq_kernel(
                 (gain, squeeze),
                 visible(walk, start, V) if PARTIAL else None,
                 None if keep is None else keep[None, :],
+                pairs,
+                where,
                 V,
             )
             acc = tl.dot(ddots.to(k_tile.dtype), k_tile, acc, input_precision="ieee")
@@ -131,6 +152,7 @@ def dkdv_kernel(
     gain: tl.float32,
     squeeze: tl.float32,
     scale: tl.float32,
+    pairs: tl.tuple,  # or None
     V: tl.constexpr,
 ) -> None:
     batch, kv_head, key_start, counts, walk = open_walk(tiles, keys, heads // group, V)
@@ -154,6 +176,10 @@ def dkdv_kernel(
             dout_tile = load_tile(dout, at, None, V.walked, V.value_dim)
             row_stats = stats + (batch * heads + head).to(tl.int64) * 2 * padded_rows
             row_stats += start + tl.arange(0, V.walked)
+            where = None
+            if pairs is not None:
+                row_positions = positions_of(pairs.rows, start, rows, V.walked)[None, :]
+                where = (batch, head, row_positions, positions_of(pairs.keys, key_start, keys, V.owned)[:, None])
             weights, ddots = _score_gradients(  # [keys, rows]
                 tl.dot(k_tile, q_tile.T, input_precision="ieee"),
                 tl.dot(v_tile, dout_tile.T, input_precision="ieee"),
@@ -162,9 +188,13 @@ def dkdv_kernel(
                 (gain, squeeze),
                 visible(walk, start, V) if PARTIAL else None,
                 keep,
+                pairs,
+                where,
                 V,
             )
             dv_acc = tl.dot(weights.to(dout_tile.dtype), dout_tile, dv_acc, input_precision="ieee")
             dk_acc = tl.dot(ddots.to(q_tile.dtype), q_tile, dk_acc, input_precision="ieee")
+    if pairs is not None:
+        dv_acc *= pairs.gain
     store_gradient(dk, tiles, owned, dk_acc * scale, V.head_dim, V)
     store_gradient(dv, tiles, owned, dv_acc, V.value_dim, V)

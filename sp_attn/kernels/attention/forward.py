@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from sp_attn.kernels.attention.operands import load_key_mask, load_owned, load_tile, padded
+from sp_attn.kernels.attention.pairs import kept, positions_of, shown
 from sp_attn.kernels.attention.results import store_output
 from sp_attn.kernels.attention.scores import LN_2, tanh
 from sp_attn.kernels.attention.walk import open_walk, visible, walked_start
@@ -31,6 +32,8 @@ def _fold(
     q_tile: tl.tensor,
     sources: tl.tuple,
     mask_row: tl.tensor,
+    pairs: tl.tuple,
+    owned: tl.tuple,
     factors: tl.tuple,
     walk: tl.tuple,
     partial: tl.tensor,
@@ -45,6 +48,8 @@ def _fold(
     peak, total, acc = state
     k, v, batch, kv_head, keys = sources
     gain, squeeze = factors
+    if pairs is not None:
+        row_positions = positions_of(pairs.rows, owned[2], owned[3], V.owned)[:, None]
     for step in range(partial + full):
         start = walked_start(walk, step - partial, False, V)
         if PARTIAL:
@@ -52,12 +57,19 @@ def _fold(
         at = (batch, kv_head, start, keys)
         keep = None if mask_row is None else load_key_mask(mask_row, start, keys, V.walked)
         scores = _scores(q_tile, k, at, squeeze, V)
-        if PARTIAL or V.negative_scale or keep is not None:
+        in_pattern = None
+        if pairs is not None:
+            key_positions = positions_of(pairs.keys, start, keys, V.walked)[None, :]
+            if pairs.has_pattern:
+                in_pattern = shown(pairs, row_positions, key_positions)
+        if PARTIAL or V.negative_scale or keep is not None or in_pattern is not None:
             scores *= gain
             if PARTIAL:
                 scores = tl.where(visible(walk, start, V), scores, -float("inf"))
             if keep is not None:
                 scores = tl.where(keep[None, :], scores, -float("inf"))
+            if in_pattern is not None:
+                scores = tl.where(in_pattern, scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp2(scores - new_peak[:, None])
         else:  # the gain and the shift are one fused multiply-add
@@ -67,6 +79,8 @@ def _fold(
         decay = tl.exp2(peak - new_peak)
         peak = new_peak
         total = total * decay + tl.sum(weights, 1)
+        if pairs is not None and pairs.has_dropout:
+            weights = tl.where(kept(pairs, batch, owned[1], row_positions, key_positions), weights, 0.0)
         v_tile = load_tile(v, at, keep, V.walked, V.value_dim)
         acc = tl.dot(weights.to(v_tile.dtype), v_tile, acc * decay[:, None], input_precision="ieee")
     return peak, total, acc
@@ -120,6 +134,7 @@ def forward_kernel(
     group: tl.int32,
     gain: tl.float32,
     squeeze: tl.float32,
+    pairs: tl.tuple,  # or None
     V: tl.constexpr,
 ) -> None:
     batch, head, row_start, counts, walk = open_walk(tiles, rows, heads, V)
@@ -139,22 +154,24 @@ def forward_kernel(
         tl.full([V.owned, padded(V.value_dim)], 0.0, tl.float32),
     )
     factors = (gain, squeeze)
-    # A key mask may hide all of the first tiles, and fp16 weights overflow too soon.
-    if V.fixed_peak and key_mask is None and q_tile.dtype != tl.float16:
+    # A key mask or a pattern may hide all of the first tiles, and fp16 weights overflow too soon.
+    if V.fixed_peak and key_mask is None and pairs is None and q_tile.dtype != tl.float16:
         peak, total, acc = fresh
         divisor = total
         followed = tl.minimum(full, 1)  # one full tile gives every row a peak
         pending = partial + full > 0
         while pending:
-            state = _fold(fresh, q_tile, sources, mask_row, factors, walk, partial, followed, True, V)
+            state = _fold(fresh, q_tile, sources, mask_row, pairs, owned, factors, walk, partial, followed, True, V)
             peak = state[0]
             total, divisor, acc = _fold_at_fixed_peak(state, q_tile, sources, factors, walk, followed, full, V)
             pending = (tl.max((total > _LARGEST_TOTAL).to(tl.int32)) != 0) & (followed < full)
             followed = full
     else:
-        state = _fold(fresh, q_tile, sources, mask_row, factors, walk, partial, 0, True, V)
-        peak, total, acc = _fold(state, q_tile, sources, mask_row, factors, walk, 0, full, False, V)
+        state = _fold(fresh, q_tile, sources, mask_row, pairs, owned, factors, walk, partial, 0, True, V)
+        peak, total, acc = _fold(state, q_tile, sources, mask_row, pairs, owned, factors, walk, 0, full, False, V)
         divisor = total
 
     acc *= tl.where(total == 0, 0.0, 1 / divisor)[:, None]
+    if pairs is not None:
+        acc *= pairs.gain
     store_output(out, lse, tiles, owned, heads, acc, (peak + tl.log2(total)) * LN_2, V)

@@ -12,9 +12,11 @@ from sp_attn.kernels.attention.bands import BandTiles
 from sp_attn.kernels.attention.configs import Launch, Variant, choose_launches, choose_listed_launches
 from sp_attn.kernels.attention.forward import forward_kernel
 from sp_attn.kernels.attention.operands import Strided, described, padded, strided
+from sp_attn.kernels.attention.pairs import tables_of
 from sp_attn.kernels.attention.results import GatedOutput, PooledGradient
 from sp_attn.kernels.attention.scores import LARGE_SOFTCAP, logit_factors
 from sp_attn.kernels.attention.walk import TileLists
+from sp_attn.kernels.pairs import Pairs
 from sp_attn.support.devices import arch_of
 
 
@@ -73,6 +75,7 @@ class AttentionKernels:
         lse: Tensor,
         tiles: BandTiles | TileLists,
         key_mask: Tensor | None = None,
+        pairs: Pairs | None = None,
     ) -> None:
         q, k, v = inputs
         _, rows, heads, _ = q.shape
@@ -90,6 +93,7 @@ class AttentionKernels:
             tiles,
             *_mask_arguments(key_mask),
             *(rows, keys, heads, heads // kv_heads, *self._factors),
+            pairs and tables_of(pairs),
         )
 
     def backward(
@@ -102,6 +106,7 @@ class AttentionKernels:
         query_tiles: BandTiles | TileLists,
         key_tiles: BandTiles | TileLists,
         key_mask: Tensor | None = None,
+        pairs: Pairs | None = None,
     ) -> None:
         (q, k, v), (dq, dk, dv) = inputs, gradients
         batch, rows, heads, _ = q.shape
@@ -114,6 +119,7 @@ class AttentionKernels:
             heads // kv_heads,
             *self._factors,
             self._scale,
+            pairs and tables_of(pairs),
         )
 
         launch = self.launches.dq
@@ -173,17 +179,27 @@ class TiledAttention:
         self._forward_tiles = by_size[forward.owned]
         self._backward_tiles = by_size[dq.owned], key_tiles(dkdv.owned)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, pairs: Pairs | None = None
+    ) -> tuple[Tensor, Tensor]:
         batch, rows, heads, _ = q.shape
         out = q.new_empty(batch, rows, heads, v.shape[3])
         lse = q.new_empty(batch, heads, rows, dtype=torch.float32)
-        self._kernels.forward((q, k, v), strided(out), lse, self._forward_tiles, key_mask)
+        self._kernels.forward((q, k, v), strided(out), lse, self._forward_tiles, key_mask, pairs)
         return out, lse
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
+        self,
+        dout: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor,
+        key_mask: Tensor | None,
+        pairs: Pairs | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
         gradients = strided(dq), strided(dk), strided(dv)
-        self._kernels.backward(dout, (q, k, v), out, lse, gradients, *self._backward_tiles, key_mask)
+        self._kernels.backward(dout, (q, k, v), out, lse, gradients, *self._backward_tiles, key_mask, pairs)
         return dq, dk, dv

@@ -4,39 +4,66 @@ A document's first and last tokens together have the same causal work as its sec
 on. Cut in zigzag, it is therefore a fluid whose work per token is set by its length. With all documents lined
 up by length, each rank draws from both ends of the line, in the proportion that gives it the mean work. The
 longest document is thinned with the shortest, so it reaches as few ranks as balance allows, and they are neighbours.
+
+Any other mask is dealt in the same way, with runs of queries whose work changes evenly in place of documents.
 """
 
 import heapq
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 
 from sp_attn.plan.geometry.placement import Placement, placed
 from sp_attn.plan.geometry.ranges import Range, span
+from sp_attn.plan.geometry.striped_mask import StripedMask
 
 _SLACK = 0.03  # how far above the mean a rank's tokens or work may go when all documents stay whole
 _ROUNDING = 0.02  # of a rank's share, by which a cut may move to spare a document; a rank lies between two cuts
+_FINEST = 512  # runs of queries are joined up to one part in this many, so that a layout stays small
+
+WorkProfile = tuple[tuple[int, int], ...]  # runs of queries, end to end, as (tokens, work)
 
 
 def balanced(boundaries: tuple[int, ...], size: int) -> Placement:
-    line = _Line(sorted((run for run in pairwise(boundaries) if span(run)), key=span, reverse=True))
+    documents = sorted((run for run in pairwise(boundaries) if span(run)), key=span, reverse=True)
+    line = _Line(documents, [span(run) * (span(run) + 1) for run in documents])  # twice the work, to stay whole
     return placed(_deal_whole(line, size) or _deal_from_both_ends(line, size))
 
 
-class _Line:
-    """Documents end to end, the longest first, each folded so that its outermost tokens come first."""
+def work_profile(mask: StripedMask) -> WorkProfile:
+    """All that `balanced_by_work` needs of a mask. A row costs something even when it sees nothing."""
+    ends = sorted({0, mask.queries, *(row for stripe in mask.stripes for row in (stripe.start, stripe.stop))})
+    cuts = [0]
+    for start, stop in pairwise(ends):
+        if start > cuts[-1] and (stop - cuts[-1]) * _FINEST > mask.queries:
+            cuts.append(start)
+    return tuple((span(run), mask.work((run,)) + span(run)) for run in pairwise([*cuts, mask.queries]) if span(run))
 
-    def __init__(self, documents: list[Range]) -> None:
+
+def balanced_by_work(profile: WorkProfile, size: int) -> Placement:
+    if not profile:
+        return placed([()] * size)
+    runs = pairwise(accumulate((tokens for tokens, _ in profile), initial=0))
+    works = {run: work for run, (_, work) in zip(runs, profile, strict=True)}
+    heaviest_first = sorted(works, key=lambda run: -works[run] / span(run))
+    return placed(_deal_from_both_ends(_Line(heaviest_first, [works[run] for run in heaviest_first]), size))
+
+
+class _Line:
+    """Documents end to end, the most work per token first, each folded so that its outermost tokens come first."""
+
+    def __init__(self, documents: list[Range], works: Iterable[int]) -> None:
         self.documents = documents
         self.lengths = [stop - start for start, stop in documents]
         self.edges = list(accumulate(self.lengths, initial=0))
-        self._work_at_edge = list(accumulate([length * (length + 1) for length in self.lengths], initial=0))
-        self.tokens, self.work = self.edges[-1], self._work_at_edge[-1]  # work is doubled, to stay whole
+        self._work_at_edge = list(accumulate(works, initial=0))
+        self.tokens, self.work = self.edges[-1], self._work_at_edge[-1]
 
     def work_before(self, point: int) -> int:
         index = bisect_right(self.edges, point) - 1
         inside = point - self.edges[index]
-        return self._work_at_edge[index] + (inside and inside * (self.lengths[index] + 1))
+        before = self._work_at_edge[index]
+        return before + (inside and inside * (self._work_at_edge[index + 1] - before) // self.lengths[index])
 
     def roundings(self, point: int) -> list[int]:
         """The ends of the document around `point`, the nearer first, and then the point itself."""

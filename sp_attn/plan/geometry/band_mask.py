@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block
+from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block, block_between
 from sp_attn.plan.geometry.ranges import Range, Ranges, RowIndex, union
 
 
@@ -72,6 +72,9 @@ class BandMask:
             row += length
         return tuple(blocks)
 
+    def patterned(self, queries: Ranges, keys: Ranges) -> None:
+        return None
+
     def _pieces(self, queries: Ranges) -> Iterator[tuple[Range, Range]]:
         """Cut `queries` at document boundaries; yield each piece with its document's keys."""
         if not self.documents:
@@ -106,7 +109,7 @@ class BandMask:
             top = key_rows.rows_within(self._visible(low, document))
             if top[0] < top[1]:
                 bottom = key_rows.rows_within(self._visible(high - 1, document))
-                yield _block(row, row + high - low, top, bottom)
+                yield block_between(row, row + high - low, top, bottom)
             row += high - low
 
     def _visible(self, query: int, document: Range | None = None) -> Range:
@@ -164,18 +167,11 @@ def pairs_in(block: Block) -> int:
     return BandMask(block.rows, block.keys, block.left, block.right).work(((0, block.rows),))
 
 
-def _block(q_start: int, q_stop: int, top: Range, bottom: Range) -> Block:
-    """The block whose first row sees the keys `top`, and whose last row sees `bottom`."""
-    left = bottom[1] - 1 - bottom[0] if bottom[0] > top[0] else -1
-    right = top[1] - bottom[1] + q_stop - q_start - 1 if top[1] < bottom[1] else -1
-    return Block(q_start, q_stop, top[0], bottom[1], left, right)
-
-
 def _join(upper: Block, lower: Block, windows: bool) -> Block | None:
     if upper.q_stop != lower.q_start or (upper.k_start != lower.k_start and not windows):
         return None
     seam = upper.q_stop
-    joined = _block(upper.q_start, lower.q_stop, upper.visible(upper.q_start), lower.visible(lower.q_stop - 1))
+    joined = block_between(upper.q_start, lower.q_stop, upper.visible(upper.q_start), lower.visible(lower.q_stop - 1))
     # FA2 mistakes a window for none when a side exceeds the keys, as it may with more rows than keys.
     legal = joined.band in (FULL, CAUSAL) or (windows and joined.rows <= joined.keys)
     checks = ((upper, upper.q_start), (upper, seam - 1), (lower, seam))

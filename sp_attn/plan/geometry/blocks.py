@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from sp_attn.plan.geometry.ranges import Range, Ranges
+
 
 class Block(NamedTuple):
     """A run of query rows against a run of keys, cut by a band.
@@ -40,6 +42,32 @@ class Block(NamedTuple):
 
 FULL = (-1, -1)
 CAUSAL = (-1, 0)
+
+
+def block_between(q_start: int, q_stop: int, top: Range, bottom: Range) -> Block:
+    """The block whose first row sees the keys `top`, and whose last row sees `bottom`."""
+    left = bottom[1] - 1 - bottom[0] if bottom[0] > top[0] else -1
+    right = top[1] - bottom[1] + q_stop - q_start - 1 if top[1] < bottom[1] else -1
+    return Block(q_start, q_stop, top[0], bottom[1], left, right)
+
+
+def trimmed_block(q_start: int, q_stop: int, top: Range, bottom: Range) -> Block | None:
+    """`block_between`, where `top` or `bottom` may be empty. None if both are."""
+    if top[0] == top[1] and bottom[0] == bottom[1]:
+        return None
+    if top[0] == top[1]:
+        return block_between(q_start + 1, q_stop, (top[0], top[1] + 1), bottom)
+    if bottom[0] == bottom[1]:
+        return block_between(q_start, q_stop - 1, top, (bottom[0] - 1, bottom[1]))
+    return block_between(q_start, q_stop, top, bottom)
+
+
+class Patterned(NamedTuple):
+    """Blocks in which the mask's pattern, a bit for each pair, says what is visible."""
+
+    blocks: tuple[Block, ...]
+    queries: Ranges  # the pattern's row for each row of the tensors
+    keys: Ranges  # and its column for each key
 
 
 class BlockRules(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Protocol
 
-from sp_attn.plan.geometry.blocks import Block
+from sp_attn.plan.geometry.blocks import Block, Patterned
 from sp_attn.plan.geometry.ranges import Ranges
 
 
@@ -28,4 +28,7 @@ class Mask(Hashable, Protocol):
         """`seen_by`, but it may leave out keys at the queries' own positions. Far quicker for packed documents."""
 
     def blocks(self, queries: Ranges, keys: Ranges) -> tuple[Block, ...]:
-        """Cover what `queries` see of `keys`, indexed by row of their tensors. No row is in two blocks."""
+        """Cover what `queries` see of `keys`, indexed by row of their tensors. No pair is in two blocks."""
+
+    def patterned(self, queries: Ranges, keys: Ranges) -> Patterned | None:
+        """What `blocks` leaves out: the parts of which only some pairs are visible."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from sp_attn.errors import UnsupportedError
-from sp_attn.plan.geometry.blocks import Block
+from sp_attn.plan.geometry.blocks import Block, Patterned
 from sp_attn.plan.geometry.mask import Mask
 from sp_attn.plan.geometry.ranges import Range, Ranges, closed_up, intersect, opened_up, span, union
 
@@ -34,6 +34,9 @@ class WithoutKeys:
 
     def blocks(self, queries: Ranges, keys: Ranges) -> tuple[Block, ...]:
         return self.whole.blocks(queries, opened_up(keys, self.freed))
+
+    def patterned(self, queries: Ranges, keys: Ranges) -> Patterned | None:
+        return self.whole.patterned(queries, opened_up(keys, self.freed))
 
 
 def without_freed(mask: Mask, queries: int, freed: Range) -> Mask:

@@ -18,7 +18,7 @@ from sp_attn.plan.schedule.writer import Writer
 
 
 def write_backward(plan: Plan, details: Details, forward: ForwardPass) -> Schedule:
-    """Its inputs are dout, the sinks, and those of the caller's tensors that it reads in place."""
+    """Its inputs are dout, the sinks, the pattern, the seed, and the caller's tensors that it reads in place."""
     return _BackwardWriter(plan, details, forward).write()
 
 
@@ -43,7 +43,7 @@ class _BackwardWriter:
     def write(self) -> Schedule:
         borrowed, kept = self._recall_forward()
         gradients = self._through_exchanges() if self.plan.waves[0].output else self._in_place()
-        inputs = {"dout": self.dout, **borrowed}
+        inputs = {"dout": self.dout, **borrowed, **self.writer.pair_inputs}
         if self.extras.sinks and self.extras.dsinks:
             inputs["sinks"] = self.extras.sinks
             gradients["sinks"] = self.extras.dsinks

@@ -4,7 +4,8 @@ from functools import lru_cache
 
 from sp_attn.plan.calls import Call, group_calls
 from sp_attn.plan.geometry.ranges import count, span
-from sp_attn.plan.model import Route, Wave
+from sp_attn.plan.model import Route, Stage, Wave
+from sp_attn.plan.ragged import share_calls
 from sp_attn.plan.schedule import transfers
 from sp_attn.plan.schedule.steps import (
     MAIN,
@@ -16,6 +17,7 @@ from sp_attn.plan.schedule.steps import (
     Operands,
     SelectMask,
     SinksBackward,
+    Whereabouts,
 )
 from sp_attn.plan.schedule.sums import Attended, GradientSum, SoftmaxSum
 from sp_attn.plan.schedule.transfers import Transfer
@@ -27,6 +29,7 @@ TWO_STREAM_WORK = 2**30
 
 _KV = ("k", "v")
 _group_calls = lru_cache(maxsize=8)(group_calls)  # waves mostly have the same blocks
+_share_calls = lru_cache(maxsize=8)(share_calls)
 
 
 class DenseWork(WaveWork):
@@ -91,7 +94,8 @@ class DenseWork(WaveWork):
         self._name_after(stage, number)
         out = writer.tensor("out", span(call.rows), q.shape[2])
         lse = writer.lse(span(call.rows), q.shape[2])
-        writer.add(Attend(call, q, kv["k"], kv["v"], key_mask, out, lse, writer.shares_the_device))
+        pairs = self._pairs_of(stage, call)
+        writer.add(Attend(call, q, kv["k"], kv["v"], key_mask, out, lse, writer.shares_the_device, *pairs))
         return Attended(out, lse)
 
     def backward(self, dout: Buffer, saved: Operands, gradients: dict[str, GradientSum]) -> None:
@@ -113,10 +117,8 @@ class DenseWork(WaveWork):
                 self._name_after(stage, number)
                 dq = writer.tensor("q", span(call.rows), q.shape[2], "d")
                 dk, dv = (writer.tensor(name, span(call.keys), kv[name].shape[2], "d") for name in _KV)
-                beside_transfer = writer.shares_the_device
-                writer.add(
-                    AttendBackward(call, dout, q, kv["k"], kv["v"], out, lse, key_mask, dq, dk, dv, beside_transfer)
-                )
+                tensors = dout, q, kv["k"], kv["v"], out, lse, key_mask, dq, dk, dv
+                writer.add(AttendBackward(call, *tensors, writer.shares_the_device, *self._pairs_of(stage, call)))
                 last = ends_kv and number == len(calls) - 1
                 gradients["q"].add(call.rows, dq)
                 sums["k"].add(call.keys, dk, last)
@@ -139,7 +141,22 @@ class DenseWork(WaveWork):
         """Each stage's kernel calls."""
         details = self.writer.details
         rules = details.backward_rules if backward else details.forward_rules
-        return [_group_calls(stage.blocks, rules) if details.batch else [] for stage in self.wave.stages]
+
+        def calls_of(stage: Stage) -> list[Call]:
+            if not details.has_mask:
+                return _group_calls(stage.blocks, rules)
+            patterned = stage.patterned.blocks if stage.patterned else ()
+            return _share_calls(stage.blocks, patterned, rules, details.has_ragged_kernel)
+
+        return [calls_of(stage) if details.batch else [] for stage in self.wave.stages]
+
+    def _pairs_of(self, stage: int, call: Call) -> tuple[Operands, Whereabouts]:
+        """What decides on a call's single pairs, and the positions by which it does."""
+        wave, inputs = self.wave, dict(self.writer.pair_inputs)
+        if call.patterned and (patterned := wave.stages[stage].patterned):
+            return inputs, Whereabouts(patterned.queries, patterned.keys, wave.heads[0])
+        inputs.pop("pattern", None)
+        return inputs, Whereabouts(wave.queries, wave.stages[stage].keys, wave.heads[0])
 
     def _send(self, stage: int) -> None:
         stages = self.wave.stages
@@ -160,8 +177,8 @@ class DenseWork(WaveWork):
         kv = {name: self.operands[name] for name in _KV}
         if stage:
             kv |= transfers.receive(self.writer, self._arriving.pop(stage))  # an idle wave keeps its empty ones
-        whole_mask, keys = self.extras.key_mask, self.wave.stages[stage].keys
-        if whole_mask is None or not self.wave.stages[stage].blocks:
+        whole_mask, (_, keys, blocks, patterned) = self.extras.key_mask, self.wave.stages[stage]
+        if whole_mask is None or not (blocks or patterned):
             return kv, None
         batch, mask_heads, _ = whole_mask.shape
         heads = self.wave.heads if mask_heads > 1 else (0, 1)

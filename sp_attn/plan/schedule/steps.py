@@ -238,11 +238,19 @@ class SelectMask(Step):
     keys: Ranges
 
 
+class Whereabouts(NamedTuple):
+    """Where a step's tensors lie in the whole attention. A mask's pattern and dropout go by that."""
+
+    queries: Ranges
+    keys: Ranges
+    first_head: int
+
+
 @dataclass(slots=True, eq=False)
 class Attend(Step):
     """One kernel call, on the rows and keys that `call` names."""
 
-    READS, MAKES = ("q", "k", "v", "key_mask"), ("out", "lse")
+    READS, MAKES = ("q", "k", "v", "key_mask", "pair_inputs"), ("out", "lse")
     call: Call
     q: Buffer
     k: Buffer
@@ -251,11 +259,13 @@ class Attend(Step):
     out: Buffer
     lse: Buffer
     beside_transfer: bool
+    pair_inputs: Operands  # the pattern and dropout's seed, where they apply
+    whereabouts: Whereabouts
 
 
 @dataclass(slots=True, eq=False)
 class AttendBackward(Step):
-    READS, MAKES = ("dout", "q", "k", "v", "out", "lse", "key_mask"), ("dq", "dk", "dv")
+    READS, MAKES = ("dout", "q", "k", "v", "out", "lse", "key_mask", "pair_inputs"), ("dq", "dk", "dv")
     call: Call
     dout: Buffer
     q: Buffer
@@ -268,6 +278,8 @@ class AttendBackward(Step):
     dk: Buffer
     dv: Buffer
     beside_transfer: bool
+    pair_inputs: Operands
+    whereabouts: Whereabouts
 
 
 @dataclass(slots=True, eq=False)

@@ -19,7 +19,7 @@ def work_for(details: Details) -> type[WaveWork]:
 
 
 def callers_tensors(writer: Writer, plan: Plan) -> Operands:
-    """This rank's q, k, v and, where the call has them, its gate, key mask and sinks."""
+    """This rank's q, k, v and, where the call has them, its gate, key mask, sinks, pattern and seed."""
     problem, details = plan.problem, writer.details
     rows = problem.queries.local_lengths[plan.rank]
     keys = problem.keys.local_lengths[plan.rank]
@@ -34,7 +34,7 @@ def callers_tensors(writer: Writer, plan: Plan) -> Operands:
         tensors["key_mask"] = writer.buffer("key_mask", (details.batch, details.mask_heads, keys), itemsize=1)
     if details.has_sinks:
         tensors["sinks"] = writer.buffer("sinks", (problem.heads,))
-    return tensors
+    return tensors | writer.pair_inputs
 
 
 def travelling(tensors: Operands) -> Operands:

@@ -18,6 +18,9 @@ class Writer:
         self.sum_itemsize = max(details.itemsize, 4)  # sums and LSEs are in fp32, or in fp64 for fp64 inputs
         self.dims = dict.fromkeys(("q", "k", "gate"), details.head_dim)
         self.dims.update(v=details.value_dim, out=details.value_dim, lse=1)
+        # Inputs of both passes, by which kernels decide on single pairs. No step needs their shapes.
+        present = {"pattern": details.has_pattern, "seed": details.has_dropout}
+        self.pair_inputs = {name: Buffer(name, (), 4) for name, is_present in present.items() if is_present}
 
     @property
     def shares_the_device(self) -> bool:

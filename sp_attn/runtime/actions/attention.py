@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from sp_attn.backends.base import Kernel
@@ -10,6 +11,9 @@ from sp_attn.backends.block_by_block import BlockByBlock
 from sp_attn.backends.select import Choice
 from sp_attn.comm.tokens import take
 from sp_attn.features.video_sparse.raster import RasterKernel
+from sp_attn.kernels.pairs import Pairs
+from sp_attn.kernels.tables import upload
+from sp_attn.plan.geometry.ranges import Ranges
 from sp_attn.plan.model import SMS_FOR_NCCL
 from sp_attn.plan.schedule.steps import Attend, AttendBackward, AttendSparse, AttendSparseBackward, SelectMask
 from sp_attn.runtime.actions.memory import cut
@@ -24,9 +28,11 @@ def _attend(step: Attend, context: Context) -> Action:
     k = cut(step.k, (1, step.call.keys))
     v = cut(step.v, (1, step.call.keys))
     key_mask = _key_mask(step)
+    pairs = _pairs(step, context)
 
     def attend(run: Run) -> None:
-        run[step.out], run[step.lse] = kernel.forward(q(run), k(run), v(run), key_mask and key_mask(run))
+        bound = kernel if pairs is None else kernel.with_pairs(pairs(run))
+        run[step.out], run[step.lse] = bound.forward(q(run), k(run), v(run), key_mask and key_mask(run))
 
     return attend
 
@@ -39,9 +45,11 @@ def _attend_backward(step: AttendBackward, context: Context) -> Action:
     k, v = (cut(x, (1, step.call.keys)) for x in (step.k, step.v))
     lse = cut(step.lse, (2, step.call.rows))
     key_mask = _key_mask(step)
+    pairs = _pairs(step, context)
 
     def attend_backward(run: Run) -> None:
-        run[step.dq], run[step.dk], run[step.dv] = kernel.backward(
+        bound = kernel if pairs is None else kernel.with_pairs(pairs(run))
+        run[step.dq], run[step.dk], run[step.dv] = bound.backward(
             dout(run), q(run), k(run), v(run), out(run), lse(run), key_mask and key_mask(run)
         )
 
@@ -52,8 +60,35 @@ def _key_mask(step: Attend | AttendBackward) -> Callable[[Run], Tensor] | None:
     return None if step.key_mask is None else cut(step.key_mask, (2, step.call.keys))
 
 
+def _pairs(step: Attend | AttendBackward, context: Context) -> Callable[[Run], Pairs] | None:
+    if not step.pair_inputs:
+        return None
+    queries, keys, first_head = step.whereabouts
+    rows = _positions(queries, context)[slice(*step.call.rows)]
+    columns = _positions(keys, context)[slice(*step.call.keys)]
+    pattern, seed = step.pair_inputs.get("pattern"), step.pair_inputs.get("seed")
+    dropout_p = context.setup.dropout_p
+
+    def pairs(run: Run) -> Pairs:
+        pattern_words = None if pattern is None else run[pattern]
+        seed_words = None if seed is None else run[seed]
+        return Pairs(rows, columns, pattern_words, seed_words, dropout_p, first_head)
+
+    return pairs
+
+
+def _positions(ranges: Ranges, context: Context) -> Tensor:
+    key = _positions, ranges
+    if key not in context.shared:
+        spelled_out = torch.cat([torch.arange(*run, device="cpu") for run in ranges])
+        context.shared[key] = upload(spelled_out, context.setup.params.device)
+    return context.shared[key]
+
+
 def _kernel(step: Attend | AttendBackward, choice: Choice, context: Context) -> Kernel:
     """Equal calls share a kernel, but only on one stream: a kernel may build its tables when it first runs."""
+    if step.call.ragged:
+        choice = context.setup.selection.ragged or choice
     params = context.setup.params._replace(
         heads=step.q.shape[2], kv_heads=step.k.shape[2], sm_margin=SMS_FOR_NCCL if step.beside_transfer else 0
     )

@@ -1,0 +1,1 @@
+"""From each way in which users describe a mask to its stripes."""

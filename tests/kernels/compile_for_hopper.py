@@ -1,0 +1,56 @@
+"""Compiles kernels for an H100 without one, runs none, and prints each one's name and shared memory.
+
+Triton's interpreter accepts code that its compiler refuses. Start it with TRITON_INTERPRET=0.
+"""
+
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from sp_attn.kernels.attention import launch
+from sp_attn.kernels.attention.bands import Bands
+from sp_attn.kernels.decode.launch import TritonStep
+from sp_attn.kernels.pairs import Pairs
+from sp_attn.plan.geometry.blocks import Block
+from sp_attn.plan.retention import Retention
+from tests.kernels.test_decode_step import BASE, Ranks
+
+CPU, TOKENS = torch.device("cpu"), 256
+
+
+def compiling_only(kernel, grid):
+    def compile_and_report(*arguments, **options):
+        print(kernel.__name__, kernel.warmup(*arguments, grid=grid, **options).metadata.shared)
+
+    return compile_and_report
+
+
+def attention():
+    bands = Bands((Block(0, TOKENS, 0, TOKENS),), CPU)
+    kernels = launch.TiledAttention(bands.query_tiles, bands.key_tiles, CPU, torch.bfloat16, (128, 128), 0.1, 0.0)
+    x = torch.zeros(1, TOKENS, 4, 128, dtype=torch.bfloat16)
+    positions = torch.arange(TOKENS, dtype=torch.int32)
+    plain = Pairs(positions, positions)
+    patterned = plain._replace(pattern=positions.new_zeros(TOKENS, TOKENS // 32))
+    for pairs in (None, patterned, plain._replace(seed=positions[:2], dropout_p=0.1)):
+        kernels.backward(x, x, x, x, *kernels.forward(x, x, x, None, pairs), None, pairs)
+
+
+def decode_step():
+    shape = BASE._replace(dtype=torch.bfloat16, heads=4, head_dim=128, value_dim=128, retention=Retention(4096))
+    q = torch.zeros(1, 1, 4, 128, dtype=torch.bfloat16)
+    for key_mask, sinks in ((None, None), (torch.ones(1, 1, dtype=torch.bool), torch.zeros(4))):
+        Ranks(TritonStep, shape, 2).step(q, q[:, :, :1], q[:, :, :1], key_mask, sinks)
+
+
+if __name__ == "__main__":
+    target = GPUTarget("cuda", 90, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target)
+    )
+    with patch.object(triton.JITFunction, "__getitem__", compiling_only), patch.object(launch, "arch_of", lambda _: 90):
+        attention()
+        decode_step()
