@@ -169,6 +169,71 @@ def test_a_head_that_cannot_be_chunked_is_exact_and_says_so():
         assert_trains_alike(stock, model, input_ids=IDS, labels=LABELS)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def halved_in_backward(x):
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient / 2)
+
+
+def lowered_through_an_alias(x):
+    x.data[..., ::2] -= 5
+
+
+def after_head(change):
+    return lambda head: head.register_forward_hook(lambda _, __, logits: change(logits))
+
+
+CHANGES = {
+    "detach": after_head(lambda x: x * 0.1 + x.detach() * 0.9),
+    "no_grad": after_head(lambda x: x + torch.no_grad()(torch.tanh)(x)),
+    "function": after_head(Reversed.apply),
+    "tensor hook": after_head(halved_in_backward),
+    "alias": after_head(lowered_through_an_alias),
+    "module hook": lambda head: head.register_full_backward_pre_hook(lambda _, slopes: (slopes[0] / 2,)),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_that_no_formula_shows_is_exact_and_says_so(change):
+    stock, model = pair("Gemma2", config={"final_logit_softcapping": 1.5})
+    change(stock.lm_head), change(model.lm_head)
+    with pytest.warns(UserWarning, match="holds all logits"):
+        assert_trains_alike(stock, model, input_ids=IDS, labels=LABELS)
+
+
+def test_a_changed_gradient_under_fsdp():
+    stock, model = pair()
+    for each in (stock, sharded(model)):
+        CHANGES["detach"](each.lm_head)
+    stock(IDS, labels=LABELS).loss.backward()
+    with pytest.warns(UserWarning, match="holds all logits"):
+        model(IDS, labels=LABELS).loss.backward()
+    assert_close(whole_gradients(model), gradients(stock))
+
+
+def retained(outputs):
+    outputs.logits.retain_grad()
+    outputs.loss.backward()
+    return outputs.logits.grad
+
+
+@pytest.mark.parametrize("read", [retained, lambda outputs: torch.autograd.grad(outputs.loss, outputs.logits)[0]])
+def test_the_gradient_of_the_logits_can_be_read(read):
+    stock, model = pair()
+    with pytest.warns(UserWarning, match="holds all logits"):
+        got = read(model(IDS, labels=LABELS))
+    assert_close(got / SIZE, last_layout(model).shard(read(stock(IDS, labels=LABELS))))
+
+
 def test_chunks_can_be_turned_off():
     _, model = pair(chunked_loss=False)
     outputs = model(IDS, labels=LABELS)

@@ -1,5 +1,6 @@
 """Log-probabilities through the model's head, a chunk of tokens at a time, forward and backward."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -69,7 +70,10 @@ def _picked(logits: Tensor, ids: Tensor, ignored: int) -> Tensor:
 
 
 class _InChunks(torch.autograd.Function):
-    """`logits` gets no gradient. It is an input so that the hooks on it run, by which FSDP prepares its backward."""
+    """The gradient goes straight to the operands, unless a program reads or changes it on its way there.
+
+    The hooks on `logits` run either way. FSDP prepares its backward by them.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Deferred, ids: Tensor, ignored: int, *tensors: Tensor | None) -> Tensor:
@@ -78,6 +82,8 @@ class _InChunks(torch.autograd.Function):
         ctx.formula = logits.formula
         ctx.products = list(logits.operands)
         ctx.ignored = ignored
+        ctx.has_gradient_of_formula = logits.has_gradient_of_formula()
+        ctx.shape, ctx.dtype = logits.shape, logits.dtype
         ctx.save_for_backward(ids, *tensors)
         result = torch.zeros(len(ids), dtype=torch.float32, device=ids.device)
         for rows in ctx.chunks:
@@ -89,6 +95,8 @@ class _InChunks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ids, *tensors = ctx.saved_tensors  # hidden, weight and bias of each product in turn
+        if not ctx.has_gradient_of_formula or any(product.is_watched for product in ctx.products):
+            return _gradient_of_logits(ctx, gradient, ids, tensors), None, None, *(None for _ in tensors)
         needed = ctx.needs_input_grad[3:]
         sums = [_Gradients(Operands(*tensors[i : i + 3]), *needed[i : i + 3]) for i in range(0, len(tensors), 3)]
         for rows in ctx.chunks:
@@ -99,6 +107,22 @@ class _InChunks(torch.autograd.Function):
             for each, slope in zip(sums, torch.autograd.grad(picked, values, gradient[rows]), strict=True):
                 each.add(rows, slope)
         return None, None, None, *(x for each in sums for x in (each.hidden, each.weight, each.bias))
+
+
+def _gradient_of_logits(ctx: Any, gradient: Tensor, ids: Tensor, tensors: list[Tensor]) -> Tensor:
+    warnings.warn(
+        "the loss holds all logits of this rank's tokens in the backward, since their gradient is read or changed. "
+        "That is exact; chunked_loss=False accepts it.",
+        stacklevel=1,
+    )
+    operands = {product: Operands(*tensors[3 * i : 3 * i + 3]) for i, product in enumerate(ctx.products)}
+    slopes = gradient.new_zeros(len(ids), ctx.shape[-1], dtype=ctx.dtype)
+    for rows in ctx.chunks:
+        logits = evaluate(ctx.formula, {product: each.multiply(rows) for product, each in operands.items()})
+        with torch.enable_grad():
+            picked = _picked(logits.requires_grad_(), ids[rows], ctx.ignored)
+        (slopes[rows],) = torch.autograd.grad(picked, logits, gradient[rows])
+    return slopes.view(ctx.shape)
 
 
 class _Gradients:

@@ -6,21 +6,26 @@ other operation computes the whole tensor, so it behaves as a plain one. All use
 subclasses is here.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 _ELEMENTWISE = {
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.tanh.default, aten.sigmoid.default),
-    *(aten._to_copy.default, aten.to.dtype),
+    *(aten._to_copy.default, aten.to.dtype, aten.clone.default),
 }
 # Wrappers such as DDP pass a model's outputs through these.
-_COPIES = {aten.detach.default, aten.alias.default, aten.clone.default}
+_ALIASES = {aten.detach.default, aten.alias.default}
+_GRADIENT_READERS = {Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward}
+# Their hooks and autograd functions only mark where the backward has got to.
+_WRAPPERS = ("torch.distributed.", "torch.nn.parallel.")
 
 
 class Operands(NamedTuple):
@@ -35,6 +40,8 @@ class Operands(NamedTuple):
 
 class Product:
     """Stands for one matrix product in a formula. It holds no tensor, so a formula may outlive a backward."""
+
+    is_watched = False  # whether someone has asked for the gradient of a tensor that is made of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +62,15 @@ def evaluate(formula: Formula, values: Mapping[Product, Tensor]) -> Tensor:
     return formula.function(*args, **formula.kwargs)
 
 
+def products_in(formula: Formula) -> Iterator[Product]:
+    """Each as often as it is used."""
+    if isinstance(formula, Product):
+        yield formula
+    else:
+        for arg in formula.args:
+            yield from products_in(arg) if isinstance(arg, Formula) else ()
+
+
 def deferred_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The weights are copied, since FSDP frees them, and an optimizer changes them, before the logits are read."""
     device = hidden.device.type
@@ -66,14 +82,16 @@ def deferred_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
 
 
 class _DeferredLinear(torch.autograd.Function):
-    """Its backward serves callers who differentiate the logits themselves. The chunked loss sends it no gradient."""
+    """Its backward serves callers who differentiate the logits themselves. The chunked loss goes around it."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, shape: tuple[int, ...]) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
         product = Product()
-        return Deferred(product, {product: Operands(hidden, weight, bias)}, shape, hidden.dtype)
+        return Deferred(
+            _Contents(product, {product: Operands(hidden, weight, bias)}, hidden.device), shape, hidden.dtype
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -90,29 +108,61 @@ class _DeferredLinear(torch.autograd.Function):
         )
 
 
-class Deferred(Tensor):
-    """[batch, tokens, vocabulary]. It acts below autograd, so gradients and hooks work as on any tensor."""
+@dataclass
+class _Contents:
+    """What a storage is to a plain tensor: aliases share it, so each sees what is written to another."""
 
     formula: Formula
     operands: dict[Product, Operands]  # empty once the tensor has been computed, as it may then be changed in place
-    _computed: Tensor
+    device: torch.device
+    computed: Tensor | None = None
 
-    def __new__(cls, formula: Formula, operands: dict[Product, Operands], shape: Any, dtype: torch.dtype) -> "Deferred":
-        device = next(iter(operands.values())).hidden.device
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        self.formula = formula
-        self.operands = operands
+
+class Deferred(Tensor):
+    """[batch, tokens, vocabulary]. It acts below autograd, so gradients and hooks work as on any tensor."""
+
+    contents: _Contents
+
+    def __new__(cls, contents: _Contents, shape: Any, dtype: torch.dtype) -> "Deferred":
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=contents.device)
+        self.contents = contents
         return self
 
+    @property
+    def formula(self) -> Formula:
+        return self.contents.formula
+
+    @property
+    def operands(self) -> dict[Product, Operands]:
+        return self.contents.operands
+
     def whole(self) -> Tensor:
-        if self.operands:
+        contents = self.contents
+        if contents.computed is None:
             with torch.no_grad():
                 values = {product: operands.multiply(slice(None)) for product, operands in self.operands.items()}
-                self._computed = evaluate(self.formula, values).view(self.shape)
-            self.operands = {}
-        return self._computed
+                contents.computed = evaluate(self.formula, values).view(self.shape)
+            contents.operands = {}
+        return contents.computed
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    def has_gradient_of_formula(self) -> bool:
+        """False after a `detach`, a step under `no_grad` or a custom function, none of which a formula shows."""
+        trained = {
+            product
+            for product, operands in self.operands.items()
+            if any(x is not None and x.requires_grad for x in operands)
+        }
+        uses = sum(product in trained for product in products_in(self.formula))
+        return _paths_to_products(self.grad_fn, self.output_nr) == uses
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in _GRADIENT_READERS and not (function is Tensor.register_hook and _is_of_wrapper(args[1])):
+            for x in tree_leaves((args, kwargs)):
+                for product in products_in(x.formula) if isinstance(x, Deferred) else ():
+                    product.is_watched = True
+        return torch._C._disabled_torch_function_impl(function, types, args, kwargs or {})
 
     @classmethod
     @torch.compiler.disable
@@ -151,18 +201,34 @@ def is_deferred(x: Any) -> TypeGuard[Deferred]:
     return isinstance(x, Deferred) and bool(x.operands)
 
 
+def _is_of_wrapper(code: Any) -> bool:
+    return str(getattr(getattr(code, "func", code), "__module__", "")).startswith(_WRAPPERS)
+
+
+def _paths_to_products(node: Any, output: int) -> float:
+    """In autograd's graph. Infinite if one leads through a backward that we do not know."""
+    if node is None:
+        return 0
+    if isinstance(node, BackwardCFunction):
+        function = getattr(node, "_forward_cls", None)
+        if _is_of_wrapper(function) and output < len(node.next_functions):  # it returns its inputs, in their order
+            return _paths_to_products(*node.next_functions[output])
+        return 1 if function is _DeferredLinear else math.inf
+    return sum(_paths_to_products(*edge) for edge in node.next_functions)
+
+
 def _still_deferred(function: Any, args: Any, kwargs: dict[str, Any]) -> Deferred | None:
     """The operator's result, if it treats each logit alone and none of its arguments has been computed."""
     first = args[0] if args else None
     tensors: list[Any] = [arg for arg in args if isinstance(arg, Tensor)]
     if not is_deferred(first) or not all(is_deferred(x) and x.shape == first.shape for x in tensors):
         return None
-    if function in _COPIES or (function is aten.view.default and tuple(args[1]) == first.shape):
-        return Deferred(first.formula, first.operands, first.shape, first.dtype)
+    if function in _ALIASES or (function is aten.view.default and tuple(args[1]) == first.shape):
+        return Deferred(first.contents, first.shape, first.dtype)
     if function not in _ELEMENTWISE or kwargs.get("device") not in (None, first.device):
         return None
     empty_args = tree_map_only(Deferred, lambda x: torch.empty(0, dtype=x.dtype, device=x.device), args)
     dtype = function(*empty_args, **kwargs).dtype
     formula = Elementwise(function, tuple(arg.formula if is_deferred(arg) else arg for arg in args), kwargs)
     operands = {product: operands for x in tensors for product, operands in x.operands.items()}
-    return Deferred(formula, operands, first.shape, dtype)
+    return Deferred(_Contents(formula, operands, first.device), first.shape, dtype)
