@@ -12,6 +12,7 @@ import diffusers
 import pytest
 import torch
 import torch.distributed as dist
+from diffusers.models import attention_processor
 from torch import nn
 
 from benchmarks.sweep import diffusion as sweep
@@ -86,6 +87,57 @@ def test_a_hook_that_mixes_tokens_is_exact_where_they_are_tracked(place, before)
     (layer.register_forward_pre_hook if before else layer.register_forward_hook)(lambda *given: mix(given[-1]))
     expected = model(**arguments).sample
     assert_exact(parallelize(model)(**arguments).sample, expected)
+
+
+def with_hook(change):
+    model = any_class.build("SD3Transformer2DModel")
+    model.transformer_blocks[0].ff.register_forward_hook(lambda _, __, out: change(out.clone()))
+    return model, any_class.inputs("SD3Transformer2DModel")
+
+
+def written_to_copies(x):
+    for stop in range(2, x.shape[1]):  # one of them is just the first rank's tokens
+        x[:, :stop].contiguous().mul_(2)
+        x[:, :stop].unsqueeze(2).contiguous().mul_(2)
+    return x
+
+
+def causal_with_bias(x):
+    bias = torch.arange(x.shape[1] ** 2.0).view(x.shape[1], -1).sin()
+    return nn.functional.scaled_dot_product_attention(*[x[:, None]] * 3, bias, is_causal=True)[:, 0]
+
+
+def view_after_write(x):
+    x.mul_(2)
+    return x + x[:, :1]
+
+
+@pytest.mark.parametrize("change", [written_to_copies, causal_with_bias, view_after_write])
+def test_tracked_tokens_act_as_a_plain_tensor(change):
+    model, arguments = with_hook(change)
+    expected = model(**arguments).sample
+    assert_exact(parallelize(model)(**arguments).sample, expected)
+
+
+def view_before_write(x):
+    first = x[:, 0][:, None]
+    x.transpose(1, 2).mul_(2)
+    return x + first
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (view_before_write, "after its base was written"),
+        (lambda x: setattr(x, "data", x * 2), r"setting \.data"),
+        (lambda x: x.unsqueeze_(3)[..., 0], "unsqueeze_ cannot"),
+        (lambda x: x.as_strided(x.shape, x.stride()), "as_strided cannot"),
+    ],
+)
+def test_tracking_refuses_what_a_gathered_copy_would_get_wrong(change, message):
+    model, arguments = with_hook(change)
+    with torch.inference_mode(), pytest.raises(UnsupportedError, match=message):
+        parallelize(model)(**arguments)
 
 
 def test_verify_passes_an_exact_model_and_names_a_module_that_mixes_tokens():
@@ -196,6 +248,35 @@ def test_guidance_on_a_doubled_batch_gives_each_half_its_rows():
     model.pos_embed.register_forward_hook(lambda _, __, out: batches.add(len(out)))
     assert_exact(parallelize(pipe, guidance_degree=2)(**arguments)[0], expected)
     assert batches == {1}
+
+
+class SharingAcrossTheBatch(attention_processor.JointAttnProcessor2_0):
+    def __call__(self, attn, hidden_states, encoder_hidden_states, attention_mask):
+        return super().__call__(attn, hidden_states, encoder_hidden_states.flip(0), attention_mask)
+
+
+@pytest.mark.parametrize("processor", [attention_processor.PAGJointAttnProcessor2_0, SharingAcrossTheBatch])
+def test_guidance_keeps_the_batch_whole_for_a_processor_that_mixes_it(processor):
+    model = any_class.build("SD3Transformer2DModel")
+    arguments = {name: torch.cat([x, x]) for name, x in any_class.inputs("SD3Transformer2DModel").items()}
+    arguments["encoder_hidden_states"][0] += 1
+    model.transformer_blocks[0].attn.set_processor(processor())
+    expected = model(**arguments).sample
+    with pytest.warns(UserWarning, match="does not divide the batch|were idle") as caught:
+        assert_exact(parallelize(model, guidance_degree=2)(**arguments).sample, expected)
+    assert any(processor.__name__ in str(warning.message) for warning in caught)
+
+
+def test_a_copy_of_one_branch_keeps_its_values_when_that_is_written():
+    def guided(model):
+        first = model(**inputs("wan"))[0]
+        early = first.clone()
+        first.sub_(model(**inputs("wan"))[0] / 2)
+        late = first.clone()
+        first.mul_(3)
+        return torch.stack([early, late, first])
+
+    assert_exact(guided(parallelize(build("wan"), guidance_degree=2)), guided(build("wan")))
 
 
 def test_guidance_degree_without_guidance_is_exact_and_warns():

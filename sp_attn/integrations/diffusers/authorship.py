@@ -19,6 +19,11 @@ def foreign_modules(modules: dict[str, nn.Module]) -> list[str]:
     return [name for name, module in modules.items() if _is_foreign(module)]
 
 
+def may_mix_the_batch(processor: Any) -> bool:
+    """Perturbed-attention guidance gives each part of the batch a role, and so do many processors from elsewhere."""
+    return type(processor).__name__.startswith("PAG") or not _runs_library_code(processor.__call__)
+
+
 def is_patched(module: nn.Module) -> bool:
     """Whether it is a library's module whose forward was replaced, as step caches do."""
     owner = next(kind for kind in type(module).__mro__ if "forward" in vars(kind))

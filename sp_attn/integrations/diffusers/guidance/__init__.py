@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from sp_attn import UnsupportedError
 from sp_attn.comm import subgroups, tokens
 from sp_attn.comm.group import GroupLike, GroupRef
-from sp_attn.integrations.diffusers import caches, internals, support
+from sp_attn.integrations.diffusers import authorship, caches, internals, support
 from sp_attn.integrations.diffusers.agreed import agreed_fields
 from sp_attn.integrations.diffusers.guidance import batches
 from sp_attn.integrations.diffusers.guidance.pending import Pending, resolved
@@ -78,7 +78,7 @@ class Guidance:
             return call(*args, **kwargs)
         args, kwargs = map_tensors(resolved, (args, kwargs))
         arguments = self._signature.named(args, kwargs)
-        is_doubled = batches.is_doubled(arguments)
+        is_doubled = batches.is_doubled(arguments) and self._keeps_samples_apart()
         if is_doubled:
             self._share_first_call_alone()
         turn = FIRST if self._first_call is None else SECOND
@@ -96,6 +96,19 @@ class Guidance:
         if self._first_call is None:
             return self._defer(_FirstCall(fields, device, output, []))
         return self._share_both(self._first_call, output, fields)
+
+    @uncompiled
+    def _keeps_samples_apart(self) -> bool:
+        for module in self._model.modules():
+            processor = vars(module).get("processor")
+            if processor is not None and authorship.may_mix_the_batch(processor):
+                warnings.warn(
+                    f"guidance_degree=2 does not divide the batch, since {type(processor).__name__} may need all of "
+                    "it. Drop guidance_degree, or use the default attention processor.",
+                    stacklevel=1,
+                )
+                return False
+        return True
 
     @contextmanager
     def _running(self) -> Iterator[None]:

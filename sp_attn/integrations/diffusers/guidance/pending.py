@@ -1,7 +1,6 @@
 """A stand-in for a model's output, which lets a pipeline go on to its second call without waiting for the first."""
 
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 import torch
@@ -18,16 +17,29 @@ _DEFERRED = frozenset(("__getitem__", "to", "float", "contiguous", "clone", "det
 class Pending(Tensor):
     """It stands for the output or for a part of it. Indexing and conversion wait; any other use fetches the value."""
 
-    fetch: Callable[[], Any]
+    _compute: Callable[[], Any]
+    _value: Any
+    _waiting: list["Pending"]  # the output and all that was made of it, in order, until it is fetched
 
-    def __new__(cls, fetch: Callable[[], Any]) -> "Pending":
+    def __new__(cls, compute: Callable[[], Any], waiting: list["Pending"] | None = None) -> "Pending":
         pending = internals.tensor_without_storage(cls, [], torch.float32, torch.device("cpu"))
-        pending.fetch = cache(fetch)
+        pending._compute, pending._waiting = compute, waiting or []
+        pending._waiting.append(pending)
         return pending
 
+    def fetch(self) -> Any:
+        """All that waits is computed at once, so a copy is made before its source can be written."""
+        while self._waiting:
+            self._waiting[0]._value = self._waiting[0]._compute()
+            del self._waiting[0]._compute, self._waiting[0]
+        return self._value
+
+    def _then(self, function: Callable[[Any], Any]) -> Any:
+        return Pending(lambda: function(self._value), self._waiting) if self._waiting else function(self._value)
+
     @property
-    def sample(self) -> "Pending":
-        return Pending(lambda: self.fetch().sample)
+    def sample(self) -> Any:
+        return self._then(lambda output: output.sample)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.fetch())
@@ -42,7 +54,7 @@ class Pending(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         name, kwargs = function.__name__, kwargs or {}
         if name in _DEFERRED and isinstance(args[0], Pending) and not list(tensors_in((args[1:], kwargs))):
-            return Pending(lambda: getattr(args[0].fetch(), name)(*args[1:], **kwargs))
+            return args[0]._then(lambda value: getattr(value, name)(*args[1:], **kwargs))
         args, kwargs = map_tensors(resolved, (args, kwargs))
         return function(*args, **kwargs)
 

@@ -67,11 +67,12 @@ def _own_queries_to_all_keys(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Any, grouped: bool
 ) -> Tensor:
     """PyTorch's own kernel, which takes any mask or bias."""
+    if mask is not None and mask.shape[_TOKENS] > 1:
+        mask = _held_like(q, mask)
     if causal:
         rows = _held_like(q, torch.arange(q.shape[_TOKENS], device=q.device).view(1, 1, -1, 1))
-        mask = rows >= torch.arange(k.shape[_TOKENS], device=q.device)
-    elif mask is not None and mask.shape[_TOKENS] > 1:
-        mask = _held_like(q, mask)
+        seen = rows >= torch.arange(k.shape[_TOKENS], device=q.device)
+        mask = seen if mask is None else mask.where(seen, False if mask.dtype == torch.bool else -torch.inf)
     out = functional.scaled_dot_product_attention(
         _held_like(q, q), whole(k), whole(v), mask, dropout, scale=scale, enable_gqa=grouped
     )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sp_attn import UnsupportedError
 from sp_attn.integrations.diffusers.nested import map_tensors, tensors_in
 from sp_attn.integrations.diffusers.step import Ranks
 from sp_attn.integrations.diffusers.tracking.tensor import (
@@ -44,7 +45,25 @@ def _same_for_any_share(function: Any, x: Any, *args: Any, **kwargs: Any) -> Any
     return function(x.local, *args, **kwargs) if isinstance(x, Split) else NotImplemented
 
 
-@rule("to type type_as float double half bfloat16 bool long int contiguous clone detach data real imag")
+@rule("as_strided as_strided_ squeeze_ unsqueeze_ transpose_ swapaxes_ swapdims_ t_ resize_ resize_as_ set_ __set__")
+def _refused(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """On a gathered copy these would be wrong too: they address memory, or change the tensor and not its values."""
+    what = f"setting .{function.__self__.__name__}" if function.__name__ == "__set__" else function.__name__
+    raise UnsupportedError(
+        f"{what} cannot be used on tokens that are split over the ranks. Make a new tensor instead, with a function "
+        "such as reshape, transpose or detach."
+    )
+
+
+@rule("contiguous")
+def _contiguous(function: Any, x: Split, memory_format: torch.memory_format = torch.contiguous_format) -> Any:
+    """It copies where one device would, since the result may be written in place."""
+    if x.has_gaps:
+        return Split(x.local.clone(memory_format=memory_format), x.share)
+    return _converted(function, x, memory_format=memory_format)
+
+
+@rule("to type type_as float double half bfloat16 bool long int clone detach data real imag")
 @rule("zeros_like ones_like empty_like full_like view_as_real")
 def _converted(function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Any other tensor only lends its dtype and device."""
@@ -187,7 +206,9 @@ def _indexed(function: Any, x: Any, index: Any) -> Any:
     placement, rows = _run_of(x.share.placement, start, stop, x.share.ranks.group.rank)
     entries[place] = rows
     dim = sum(not isinstance(entry, int) for entry in entries[:place])
-    return Split(x.local[tuple(entries)], Share(dim, placement, x.share.ranks))
+    part = Split(x.local[tuple(entries)], Share(dim, placement, x.share.ranks))
+    part.has_gaps = placement.length < x.share.placement.length and math.prod(part.shape[:dim]) > 1
+    return part
 
 
 @rule("__setitem__")

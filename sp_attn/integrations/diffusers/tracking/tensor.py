@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from sp_attn.comm import tokens
 from sp_attn.integrations.diffusers import internals
 from sp_attn.integrations.diffusers.nested import map_tensors, tensors_in
 from sp_attn.integrations.diffusers.step import Ranks
+from sp_attn.integrations.diffusers.wrapping import uncompiled
 from sp_attn.plan.geometry.placement import Placement
 
 # By a torch function's name: `rule(function, *args, **kwargs)` computes it from this rank's tokens. It returns
@@ -19,6 +21,9 @@ RULES: dict[str, Callable[..., Any]] = {}
 
 _AUGMENTED = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _WRITING_OPERATORS = frozenset(("__setitem__", *(f"__i{name}__" for name in _AUGMENTED)))
+
+# How often each storage of split tokens was written in place. PyTorch keeps no such count in inference mode.
+_WRITES: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
 
 
 class Share(NamedTuple):
@@ -53,6 +58,7 @@ class Split(Tensor):
 
     local: Tensor
     share: Share
+    has_gaps = False  # on one device it would skip tokens in memory, though `local` may skip none
     _shape: torch.Size
 
     def __new__(cls, local: Tensor, share: Share) -> "Split":
@@ -96,6 +102,11 @@ class Split(Tensor):
         result = NotImplemented if rule is None or "out" in kwargs else rule(function, *args, **kwargs)
         if result is NotImplemented:
             result = _on_whole_tensors(function, args, kwargs)
+        for x in _written_by(function, args, kwargs):
+            if isinstance(x, Split):
+                _count_write(x)
+        if args and isinstance(args[0], Split) and args[0].has_gaps:
+            _pass_gaps_to_views(args[0], result)
         if not torch.is_grad_enabled() and isinstance(result, Tensor) and result is not next(iter(args), None):
             _refuse_hidden_gradients(args, kwargs)
         return result
@@ -109,9 +120,18 @@ class Split(Tensor):
 
 
 class GatheredView(Tensor):
-    """It would be a view on one device, but is a view of a gathered copy. So a write to it would be lost."""
+    """It would be a view on one device, but is a view of a gathered copy. So neither sees a write to the other."""
 
     plain: Tensor
+    origin: "_Origin"
+
+    def unchanged(self) -> Tensor:
+        if _WRITES.get(self.origin.storage, 0) != self.origin.writes:
+            raise UnsupportedError(
+                "a view across tokens that are split over the ranks is used after its base was written in place. "
+                "Compute a new tensor instead of writing, or clone the view first."
+            )
+        return self.plain
 
     def to_local(self) -> Tensor:
         return self.plain
@@ -124,16 +144,42 @@ class GatheredView(Tensor):
                 f"{name_of(function)} writes in place to a view across tokens that are split over the ranks. Compute "
                 "a new tensor instead, or clone the view first."
             )
-        views = [x.plain for x in tensors_in((args, kwargs)) if isinstance(x, GatheredView)]
-        args, kwargs = map_tensors(lambda x: x.plain if isinstance(x, GatheredView) else x, (args, kwargs))
+        views = [(x.plain, x.origin) for x in tensors_in((args, kwargs)) if isinstance(x, GatheredView)]
+        args, kwargs = map_tensors(lambda x: x.unchanged() if isinstance(x, GatheredView) else x, (args, kwargs))
         return _marking_views_of(views, function(*args, **kwargs))
+
+
+class _Origin(NamedTuple):
+    """The tokens that a copy was gathered from, and how often they had been written by then."""
+
+    storage: torch.UntypedStorage
+    writes: int
+
+
+@uncompiled
+def _origin_of(x: Split) -> _Origin:
+    storage = x.local.untyped_storage()
+    return _Origin(storage, _WRITES.get(storage, 0))
+
+
+@uncompiled
+def _count_write(x: Split) -> None:
+    storage, writes = _origin_of(x)
+    _WRITES[storage] = writes + 1
+
+
+@uncompiled
+def _pass_gaps_to_views(x: Split, result: Any) -> None:
+    for part in tensors_in(result):
+        if isinstance(part, Split) and part.local.untyped_storage() is x.local.untyped_storage():
+            part.has_gaps = True
 
 
 def whole(x: Tensor) -> Tensor:
     """A plain tensor with all tokens. Collective if `x` is split."""
     if isinstance(x, Split):
         return tokens.gather(x.local, x.share.placement, x.share.ranks.group, x.share.dim)
-    return x.plain if isinstance(x, GatheredView) else x
+    return x.unchanged() if isinstance(x, GatheredView) else x
 
 
 def first_split(*values: Any) -> Split:
@@ -166,17 +212,17 @@ def _on_whole_tensors(function: Any, args: tuple, kwargs: dict[str, Any]) -> Any
         if isinstance(x, Split):
             x.local.copy_(x.share.of(gathered[id(x)]))
             result = x if result is gathered[id(x)] else result
-    return _marking_views_of(list(gathered.values()), result)
+    return _marking_views_of([(gathered[key], _origin_of(x)) for key, x in splits.items()], result)
 
 
-def _marking_views_of(gathered: list[Tensor], result: Any) -> Any:
-    storages = {x.untyped_storage().data_ptr() for x in gathered if x.numel()}
+def _marking_views_of(gathered: list[tuple[Tensor, _Origin]], result: Any) -> Any:
+    origins = {x.untyped_storage().data_ptr(): origin for x, origin in gathered if x.numel()}
 
     def marked(x: Tensor) -> Tensor:
-        if type(x) is not Tensor or x.untyped_storage().data_ptr() not in storages:
+        if type(x) is not Tensor or x.untyped_storage().data_ptr() not in origins:
             return x
         view = x.as_subclass(GatheredView)
-        view.plain = x
+        view.plain, view.origin = x, origins[x.untyped_storage().data_ptr()]
         return view
 
     return map_tensors(marked, result)
