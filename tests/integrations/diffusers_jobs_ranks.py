@@ -20,6 +20,7 @@ from benchmarks.sweep import diffusion_models as any_class
 from sp_attn import RankMismatchError, UnsupportedError
 from sp_attn.integrations.diffusers import parallelize, verify
 from sp_attn.integrations.diffusers.decoding import KNOWN_VAES
+from sp_attn.integrations.diffusers.tracking.tensor import Split
 from tests.distributed.harness import RANK, SIZE
 from tests.integrations import diffusers_models as tiny
 from tests.integrations import diffusers_vaes
@@ -117,6 +118,17 @@ def test_tracked_tokens_act_as_a_plain_tensor(change):
     model, arguments = with_hook(change)
     expected = model(**arguments).sample
     assert_exact(parallelize(model)(**arguments).sample, expected)
+
+
+@pytest.mark.slow
+def test_a_tracked_model_compiles_and_is_still_split():
+    torch.compiler.reset()
+    model, arguments = with_hook(view_after_write)
+    expected, seen = model(**arguments).sample, []
+    model.transformer_blocks[0].norm2.register_forward_hook(lambda _, __, out: seen.append(isinstance(out, Split)))
+    parallelize(model).compile(backend="eager")
+    assert_exact(model(**arguments).sample, expected)
+    assert seen == [True]
 
 
 def view_before_write(x):

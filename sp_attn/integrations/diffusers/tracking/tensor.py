@@ -96,6 +96,7 @@ class Split(Tensor):
         return f"Split(shape={list(self._shape)}, dim={self.share.dim}, local={self.local!r})"
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         rule = RULES.get(name_of(function))
@@ -137,6 +138,7 @@ class GatheredView(Tensor):
         return self.plain
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if any(isinstance(x, GatheredView) for x in _written_by(function, args, kwargs)):
