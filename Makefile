@@ -31,6 +31,7 @@ bench: $(READY)
 
 sweep: $(READY)
 	$(RUN) benchmarks.sweep.diffusion $(ARGS)
+	HF_HUB_OFFLINE=1 $(RUN) benchmarks.sweep.language $(ARGS)
 
 venv: $(READY)
 

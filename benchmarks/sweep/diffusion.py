@@ -5,42 +5,31 @@
 It prints the manual's table, and exits with 1 if any result is wrong.
 """
 
-import argparse
 import copy
 import re
-import tempfile
-import textwrap
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
-from pathlib import Path
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from benchmarks.sweep.diffusion_models import build, in_fp32, inputs, transformer_classes
+from benchmarks.sweep.runner import TIMEOUT, WRONG, Result, Sweep
 from sp_attn import UnsupportedError
 from sp_attn.integrations.diffusers import parallelize
 from sp_attn.integrations.diffusers.nested import map_tensors, tensors_in
 
-RANKS = 3
 TOLERANCE = 2e-5  # of the largest difference, over the largest value
 # A third of the tokens would give 0.33. The text weighs more in a tiny model than in a real one.
 MOST_WORK_IF_FULLY_SPLIT = 0.6
-MANUAL = Path(__file__).parents[2] / "docs" / "diffusers-models.md"
 _BROKEN_CHECKPOINTING = ("HunyuanImageTransformer2DModel", "WanAnimate2Transformer3DModel")  # raises in diffusers 0.43
 
 FULL, ATTENTION, WHOLE = "Fully split", "Attention only", "Whole on every rank"
-REFUSED, WRONG, NOT_RUN = "Refused", "Wrong", "Not run"
-
-
-class Result(NamedTuple):
-    verdict: str
-    detail: str
+REFUSED, NOT_RUN = "Refused", "Not run"
 
 
 def examine(name: str, group: dist.ProcessGroup | None = None, pair: dist.ProcessGroup | None = None) -> Result:
@@ -129,52 +118,22 @@ def _counted_work(model: nn.Module) -> Iterator[list[int]]:
         yield work
 
 
-def table(results: dict[str, Result]) -> str:
-    names = defaultdict(list)
-    for name, result in results.items():
-        names[result.verdict].append(re.sub(r"(Transformer)?(\dD)?(Model)?$", "", name) or name)
-    verdicts = [verdict for verdict in (FULL, ATTENTION, WHOLE, REFUSED, NOT_RUN) if names[verdict]] + [WRONG]
-    rows = [f"| {verdict} | {len(names[verdict])} | {', '.join(names[verdict])} |" for verdict in verdicts]
-    return "\n".join(["| Result | Classes | Names |", "|---|---|---|", *rows]) + "\n"
+@cache
+def _pair() -> dist.ProcessGroup | None:
+    """The first two ranks. Collective."""
+    pair = dist.new_group([0, 1], TIMEOUT)
+    return pair if dist.get_rank() < 2 else None
 
 
-def _run_rank(rank: int, folder: str, names: list[str], report: Callable[[dict[str, Result]], None]) -> None:
-    warnings.simplefilter("ignore")
-    timeout = timedelta(seconds=60)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, RANKS, rank)
-    pair = dist.new_group([0, 1], timeout)
-    results = {}
-    for name in names:
-        results[name] = result = examine(name, pair=pair if rank < 2 else None)
-        if rank == 0:
-            print(f"{name}: {result.verdict}: {textwrap.shorten(result.detail, 300)}", flush=True)
-    dist.destroy_process_group()
-    if rank == 0:
-        report(results)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="CLASS", help="default: all")
-    parser.add_argument("--write", action="store_true", help=f"put the table into docs/{MANUAL.name}")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(transformer_classes()):
-        parser.error(f"diffusers has no transformer class called {', '.join(sorted(unknown))}")
-    if arguments.write and arguments.names:
-        parser.error("--write needs all classes; name none")
-
-    def report(results: dict[str, Result]) -> None:
-        print(f"\n{table(results)}", end="")
-        if arguments.write:
-            MANUAL.write_text(re.sub(r"^\| Result .*\n(\|.*\n)+", table(results), MANUAL.read_text(), flags=re.M))
-        if any(result.verdict == WRONG for result in results.values()):
-            raise SystemExit(1)
-
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder:  # forked ranks need not import diffusers again
-        names = arguments.names or list(transformer_classes())
-        torch.multiprocessing.start_processes(_run_rank, (folder, names, report), RANKS, start_method="fork")
+def _short_name(name: str) -> str:
+    return re.sub(r"(Transformer)?(\dD)?(Model)?$", "", name) or name
 
 
 if __name__ == "__main__":
-    main()
+    Sweep(
+        names=list(transformer_classes()),
+        examine=lambda name: examine(name, pair=_pair()),
+        verdicts=(FULL, ATTENTION, WHOLE, REFUSED, NOT_RUN),
+        page="diffusers-models.md",
+        short_name=_short_name,
+    ).main(__doc__)

@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import nn
 
+from benchmarks.sweep import language as sweep
 from sp_attn import UnsupportedError
 from sp_attn.integrations.transformers import parallelize, verify
 from tests.distributed.harness import RANK
@@ -184,3 +185,16 @@ def test_verify_finds_what_only_long_inputs_show():
         verify(model, input_ids=IDS)
     with pytest.raises(ValueError, match="call parallelize"):
         verify(build(), input_ids=IDS)
+
+
+SWEEP_SAMPLE = {
+    **dict.fromkeys(("deepseek_v3", "diffllama", "gemma4_text", "gpt2", "opt"), sweep.EXACT),
+    **dict.fromkeys(("bloom", "lfm2", "llama4_text", "qwen3_next"), sweep.REFUSED),
+    "moshi": sweep.TRAINING_ONLY,  # its stock cache rolls, though its mask has no window
+}
+
+
+@pytest.mark.parametrize("model_type", SWEEP_SAMPLE)
+def test_a_sample_of_the_sweep(model_type):
+    result = sweep.examine(model_type)
+    assert result.verdict == SWEEP_SAMPLE[model_type], result.detail

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations import comparison
@@ -35,6 +36,7 @@ class Findings(NamedTuple):
     children: tuple[str, ...] = ()  # of the decoder, those that run on text
     numbering: positions.Numbering | None = None
     position_limit: int | None = None
+    forgets_at: int | None = None  # cached tokens, from which the stock cache drops some that a mask still shows
 
 
 class Sample:
@@ -139,9 +141,11 @@ def _probe_once(decoder: Any, stock: Any, sample: Sample, prefix: str) -> Findin
     except comparison.ModuleError as error:
         cause = error.cause if isinstance(error.cause, UnsupportedError) else error
         return Findings(failure=f"{named(error.name)} does not run with sharded attention: {cause}.")
+    cache_layers = _cache_layers([module for module, _ in probe.attention_calls], decoder)
     findings = Findings(
         is_causal=all(pattern.causal for _, pattern in probe.attention_calls),
-        cache_layers=_cache_layers([module for module, _ in probe.attention_calls], decoder),
+        cache_layers=cache_layers,
+        forgets_at=_window_of_the_cache_alone(decoder, cache_layers, [pattern for _, pattern in probe.attention_calls]),
         children=tuple(dict.fromkeys(site.name.partition(".")[0] for site in trace if site.name)),
         numbering=numbering,
         position_limit=positions.table_length(decoder),
@@ -168,6 +172,13 @@ def _cache_layers(callers: list[nn.Module], decoder: Any) -> tuple[int, ...]:
         layer = call if named is None else named
         layers.append(max(count - 1, *layers) + 1 if layer in layers else layer)
     return tuple(layers)
+
+
+def _window_of_the_cache_alone(decoder: Any, cache_layers: tuple[int, ...], patterns: list[Pattern]) -> int | None:
+    """A config's `sliding_window` makes the stock cache roll, even if the model leaves it out of its mask."""
+    windows = dict(enumerate(getattr(x, "sliding_window", None) for x in DynamicCache(config=decoder.config).layers))
+    unwindowed = (layer for layer, x in zip(cache_layers, patterns, strict=True) if x == Pattern(causal=True))
+    return min(filter(None, map(windows.get, unwindowed)), default=None)
 
 
 def _has_sharded_weights(model: nn.Module) -> bool:

@@ -155,6 +155,11 @@ class Step:
                 "position_ids restart, which marks packed documents, but a cache holds one document a row. Drop the "
                 "cache, or give each document a row."
             )
+        if (window := self._findings.forgets_at) is not None and self.past >= window:
+            raise UnsupportedError(
+                f"from {window} tokens on, this model's stock cache drops keys that its mask still shows, and ours "
+                "keeps them. Set config.sliding_window = None to attend to all, or pass use_cache=False."
+            )
         wanted = self.cache is not None or inputs.get("labels") is None or bool(inputs.get("use_cache"))
         self.fills_cache = stock_caches and wanted and not gradients and not self.cu_seqlens
         if stock_caches and not self.fills_cache:
