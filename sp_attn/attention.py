@@ -96,7 +96,9 @@ class SPAttention(torch.nn.Module):
         if not (torch.compiler.is_compiling() or is_recording_a_graph()):
             out, lse = attend(settings, call) if cache is None else attend_with_cache(settings, call)
         elif cache is None:
-            out, lse = attend_in_graph(recipe, call, settings.options.dropout_p > 0)
+            # Not read from dropout_p: under dynamic=True, reading a float makes the compiler trace twice.
+            has_dropout = self._in_evaluation is not None and self.training
+            out, lse = attend_in_graph(recipe, call, has_dropout)
         else:  # a graph cannot hold a cache
             out, lse = torch.compiler.disable(attend_with_cache)(settings, call)
         return out if lse is None else (out, lse)

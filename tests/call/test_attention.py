@@ -109,7 +109,7 @@ def test_refusals_say_what_would_work(options, arguments, message):
         SPAttention(**options)(**{"q": X, "k": X, "v": X, **arguments})
 
 
-@pytest.mark.parametrize("name", ["mask", "traced_gradients"])
+@pytest.mark.parametrize("name", ["attn_mask", "traced_gradients"])
 def test_explain_takes_only_the_arguments_of_a_call(name):
     q = torch.zeros(1, 4, 2, 8)
     with pytest.raises(TypeError, match=rf"explain\(\) has no argument '{name}'.*key_mask"):
