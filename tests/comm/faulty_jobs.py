@@ -70,13 +70,15 @@ def run_rank(job, note):
             os._exit(WRONG_RESULT)
 
     step()
+    if device.type == "cpu":  # gloo's sends and receives keep the timeout that their group was made with
+        group = dist.new_group(timeout=timedelta(seconds=TIMEOUT))
+        # A group's first call is its slowest, and on a busy machine may take longer than a fault is given.
+        attention = SPAttention(group, strategy=job.strategy, timeout=START_TIMEOUT)
+        step()
+        attention = SPAttention(group, strategy=job.strategy, check=job.check)
     dist.all_reduce(ready := torch.ones(1, device=device))
     ready.item()  # no rank is still compiling
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIMEOUT))  # PyTorch has no public way to shorten it
-    if device.type == "cpu":  # gloo's sends and receives keep the timeout that their group was made with
-        group = dist.new_group(timeout=timedelta(seconds=TIMEOUT))
-        attention = SPAttention(group, strategy=job.strategy, check=job.check)
-        step()
     if dist.get_rank() == job.victim and job.exchange is None:
         fail(job.fault, note)
     started = count()
