@@ -9,6 +9,7 @@ import pytest
 import torch
 from diffusers.hooks import apply_layer_skip
 from diffusers.models.attention_processor import AttnProcessor2_0
+from diffusers.models.transformers import transformer_wan
 from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 
 from benchmarks.sweep.diffusion_models import transformer_classes
@@ -200,6 +201,22 @@ def test_the_reference_cache_of_flux2_is_refused():
 def test_skip_softmax_refuses_a_text_mask():
     with pytest.raises(UnsupportedError, match="does not support attn_mask"):
         denoise(parallelize(tiny.pipeline("qwen"), skip_softmax=SkipSoftmax(threshold=0.1)))
+
+
+@pytest.mark.parametrize("cached", [False, True])
+@pytest.mark.parametrize("asked", [{"is_causal": True}, {"dropout_p": 0.5}])
+@pytest.mark.parametrize(
+    "options", [{"skip_softmax": SkipSoftmax(threshold=0.1)}, {"sparse": VideoSparse(grid=None, topk=1)}]
+)
+def test_approximations_refuse_a_causal_mask_and_dropout(options, asked, cached):
+    """First Block Cache makes the tokens tracked, which is another way to the same layers."""
+    model = parallelize(tiny.with_gates(build("wan")), **options)
+    if cached:
+        model.enable_cache(diffusers.FirstBlockCacheConfig())
+    stock = transformer_wan.dispatch_attention_fn
+    asking = mock.patch.object(transformer_wan, "dispatch_attention_fn", lambda *a, **k: stock(*a, **k | asked))
+    with asking, model.cache_context("cond"), pytest.raises(UnsupportedError, match="dropout or a causal mask"):
+        model(**inputs("wan"))
 
 
 def test_an_older_checkpoints_curve_and_the_time_reach_the_layer(attention_calls):

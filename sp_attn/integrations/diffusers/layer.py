@@ -64,6 +64,11 @@ class Layer:
         if step.way is Way.WHOLE:
             return internals.attend_locally(q, k, v, mask, dropout, causal, scale, enable_gqa)
         if step.way is Way.TRACKED:
+            if (dropout or causal) and (self.skips or self._is_sparse):
+                raise UnsupportedError(
+                    f"{self.name} asks for attention dropout or a causal mask, which skip_softmax and sparse do not "
+                    "support in a diffusion model; turn it off, or drop them"
+                )
             return self._attend_tracked(q, k, v, mask, dropout, causal, scale, enable_gqa)
         layout = step.streams.sequence
         if self._knows_order and layout is None:
