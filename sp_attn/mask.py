@@ -113,6 +113,7 @@ def mask_from_table(table: Tensor) -> Mask:
 
 @lru_cache(maxsize=16)
 def _recall(digest: int) -> list[Mask]:
+    """A slot for the mask with this digest, empty until its table has been read once."""
     return []
 
 

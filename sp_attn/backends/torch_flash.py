@@ -42,8 +42,8 @@ class CpuKernel(ChunkedKernel):
         band = self.blocks[0].band
         if band in (FULL, CAUSAL) and self.pairs is None:
             visible = None if key_mask is None else key_mask.unsqueeze(2)
-            kept = hide_masked(k, key_mask), hide_masked(v, key_mask)
-            out, lse = self._forward_chunk(q, *kept, visible, causal=band == CAUSAL)
+            kv = hide_masked(k, key_mask), hide_masked(v, key_mask)
+            out, lse = self._forward_chunk(q, *kv, visible, causal=band == CAUSAL)
         else:
             out, lse = super().forward(q, k, v, key_mask)
         # The kernel gives out 0 and LSE 0 where all scores are -inf, and where its maximum overlooks a NaN. With a
@@ -91,6 +91,7 @@ class CpuKernel(ChunkedKernel):
         kept: Tensor | None = None,
         causal: bool = False,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        assert kept is None, "it declares no dropout"
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
             *_heads_first(dout, q, k, v, out),
             lse,

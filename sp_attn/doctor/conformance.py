@@ -10,6 +10,7 @@ from sp_attn.backends.base import Backend, Capabilities, Feature, Kernel, Kernel
 from sp_attn.doctor import oracle
 from sp_attn.doctor.cases import Case
 from sp_attn.support.devices import arch_of
+from sp_attn.support.dtypes import accumulation_dtype
 
 
 class Finding(NamedTuple):
@@ -53,7 +54,7 @@ class _Trial:
     def __init__(self, kernel: Kernel, problem: oracle.Problem, device: torch.device) -> None:
         self.kernel, self.problem, self.device = kernel, problem, device
         self.dtype = problem.case.dtype
-        self.lse_dtype = torch.promote_types(self.dtype, torch.float32)
+        self.lse_dtype = accumulation_dtype(self.dtype)
         self.inputs: list[tuple[Tensor, Tensor]] = []  # each as given to the kernel, and as it should stay
         k, v = (self._fill_masked(x[:, : problem.keys]) for x in (problem.k, problem.v))
         k, v = self._spoil(k.clone(), v.clone())

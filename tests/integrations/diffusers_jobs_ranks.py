@@ -24,7 +24,13 @@ from sp_attn.integrations.diffusers.tracking.tensor import Split
 from tests.distributed.harness import RANK, SIZE
 from tests.integrations import diffusers_models as tiny
 from tests.integrations import diffusers_vaes
-from tests.integrations.diffusers_models import build, denoise, inputs
+from tests.integrations.diffusers_models import (
+    assert_exact,
+    build,
+    denoise,
+    inputs,
+    no_gradients,  # noqa: F401
+)
 
 STEPS = 8
 
@@ -32,16 +38,6 @@ STEPS = 8
 @pytest.fixture(scope="module", autouse=True)
 def world(pytestconfig):
     tiny.join_world(pytestconfig)
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
-def assert_exact(got, expected):
-    torch.testing.assert_close(got, expected, rtol=0, atol=1e-5)
 
 
 def calls_of(module):

@@ -6,6 +6,7 @@ from functools import cache, partial
 from unittest import mock
 
 import diffusers
+import pytest
 import torch
 from diffusers.models._modeling_parallel import ContextParallelInput, ContextParallelOutput
 from diffusers.models.transformers.transformer_flux import FluxAttention
@@ -64,6 +65,16 @@ class OwnPlan(nn.Module):
 
     def forward(self, hidden_states, encoder_hidden_states):
         return (self.out(self.attn(hidden_states, encoder_hidden_states)[0]),)
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def assert_exact(got, expected):
+    torch.testing.assert_close(got, expected, rtol=0, atol=1e-5)
 
 
 def join_world(pytestconfig):

@@ -19,7 +19,14 @@ from sp_attn import RankMismatchError, SkipSoftmax, UnsupportedError, VideoSpars
 from sp_attn.integrations.diffusers import parallelize
 from tests.distributed.harness import RANK, SIZE, counted_bytes, every_strategy
 from tests.integrations import diffusers_models as tiny
-from tests.integrations.diffusers_models import build, denoise, inputs, text_mask
+from tests.integrations.diffusers_models import (
+    assert_exact,
+    build,
+    denoise,
+    inputs,
+    no_gradients,  # noqa: F401
+    text_mask,
+)
 from tests.integrations.two_threads import (
     assert_an_interrupted_forward_does_not_keep_the_group,
     assert_the_second_thread_is_refused,
@@ -37,16 +44,6 @@ def groups(pytestconfig):
     splits = {1: [[0], [1], [2], [3]], 2: [[0, 2], [1, 3]], 3: [[1, 2, 3], [0]]}
     split = partial(dist.new_subgroups_by_enumeration, timeout=timedelta(seconds=180))
     return {4: None} | {size: split(ranks)[0] for size, ranks in splits.items()}
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
-def assert_exact(got, expected):
-    torch.testing.assert_close(got, expected, rtol=0, atol=1e-5)
 
 
 def assert_differs(a, b):

@@ -17,7 +17,12 @@ from sp_attn import SkipSoftmax, SPAttention, UnsupportedError, VideoSparse
 from sp_attn.integrations.diffusers import default_backend, parallelize
 from sp_attn.integrations.diffusers.families import FAMILIES, Way
 from tests.integrations import diffusers_models as tiny
-from tests.integrations.diffusers_models import build, denoise, inputs
+from tests.integrations.diffusers_models import (
+    build,
+    denoise,
+    inputs,
+    no_gradients,  # noqa: F401
+)
 from tests.launching import ON_CPU, pytest_on
 
 KERNEL_TESTS = "tests/integrations/diffusers_kernels_ranks.py"
@@ -32,12 +37,6 @@ def test_on_four_cpu_ranks():
 @pytest.mark.parametrize("ranks", [1, 2, 4])
 def test_fused_kernels(ranks):
     pytest_on(ranks, KERNEL_TESTS)
-
-
-@pytest.fixture(autouse=True)
-def no_gradients():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture

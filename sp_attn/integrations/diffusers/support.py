@@ -82,7 +82,9 @@ def check_options(model: nn.Module, family: Family, group: GroupLike, options: M
 def refuse_other_parallelism(model: nn.Module, family: Family, modules: Mapping[str, nn.Module]) -> None:
     if internals.has_own_parallelism(model):
         raise UnsupportedError("diffusers' enable_parallelism is on for this model; use either that or parallelize")
-    for name, module in modules.items() if family.way is Way.ATTENTION_ONLY else ():
+    if family.way is not Way.ATTENTION_ONLY:
+        return
+    for name, module in modules.items():
         if name and (ATTRIBUTE in vars(module) or isinstance(module, SPAttention)):
             raise UnsupportedError(f"{name} is sequence-parallel already, so do not parallelize the model around it")
 

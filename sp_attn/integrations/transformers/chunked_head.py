@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from sp_attn.integrations.transformers.deferred_logits import Deferred, Operands, deferred_linear, evaluate, is_deferred
+from sp_attn.integrations.transformers.deferred_logits import (
+    Deferred,
+    Operands,
+    Product,
+    deferred_linear,
+    evaluate,
+    is_deferred,
+)
+from sp_attn.support.dtypes import accumulation_dtype
 
 # Logits in a chunk. A GPU needs some hundred tokens at once for its matrix product to outweigh reading the weights.
 CPU_CHUNK_LOGITS = 2**21
@@ -95,10 +103,11 @@ class _InChunks(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ids, *tensors = ctx.saved_tensors  # hidden, weight and bias of each product in turn
+        operands = {product: Operands(*tensors[3 * i : 3 * i + 3]) for i, product in enumerate(ctx.products)}
         if not ctx.has_gradient_of_formula or any(product.is_watched for product in ctx.products):
-            return _gradient_of_logits(ctx, gradient, ids, tensors), None, None, *(None for _ in tensors)
+            return _gradient_of_logits(ctx, gradient, ids, operands), None, None, *(None for _ in tensors)
         needed = ctx.needs_input_grad[3:]
-        sums = [_Gradients(Operands(*tensors[i : i + 3]), *needed[i : i + 3]) for i in range(0, len(tensors), 3)]
+        sums = [_Gradients(each, *needed[3 * i : 3 * i + 3]) for i, each in enumerate(operands.values())]
         for rows in ctx.chunks:
             values = [each.operands.multiply(rows).requires_grad_() for each in sums]
             with torch.enable_grad():
@@ -109,13 +118,12 @@ class _InChunks(torch.autograd.Function):
         return None, None, None, *(x for each in sums for x in (each.hidden, each.weight, each.bias))
 
 
-def _gradient_of_logits(ctx: Any, gradient: Tensor, ids: Tensor, tensors: list[Tensor]) -> Tensor:
+def _gradient_of_logits(ctx: Any, gradient: Tensor, ids: Tensor, operands: dict[Product, Operands]) -> Tensor:
     warnings.warn(
         "the loss holds all logits of this rank's tokens in the backward, since their gradient is read or changed. "
         "That is exact; chunked_loss=False accepts it.",
         stacklevel=1,
     )
-    operands = {product: Operands(*tensors[3 * i : 3 * i + 3]) for i, product in enumerate(ctx.products)}
     slopes = gradient.new_zeros(len(ids), ctx.shape[-1], dtype=ctx.dtype)
     for rows in ctx.chunks:
         logits = evaluate(ctx.formula, {product: each.multiply(rows) for product, each in operands.items()})
@@ -131,7 +139,7 @@ class _Gradients:
     def __init__(self, operands: Operands, for_hidden: bool, for_weight: bool, for_bias: bool) -> None:
         self.operands = operands
         weight = operands.weight
-        dtype = torch.promote_types(weight.dtype, torch.float32)
+        dtype = accumulation_dtype(weight.dtype)
         self.hidden = torch.zeros_like(operands.hidden) if for_hidden else None
         self.weight = torch.zeros_like(weight, dtype=dtype) if for_weight else None
         self.bias = weight.new_zeros(len(weight), dtype=dtype) if for_bias else None

@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from sp_attn.integrations.step_check import autocast_dtype
+
 aten = torch.ops.aten
 _ELEMENTWISE = {
     *(aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.tanh.default, aten.sigmoid.default),
@@ -73,8 +75,7 @@ def products_in(formula: Formula) -> Iterator[Product]:
 
 def deferred_linear(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The weights are copied, since FSDP frees them, and an optimizer changes them, before the logits are read."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+    dtype = autocast_dtype(hidden.device)
     weight = weight.to(dtype, copy=True)
     bias = None if bias is None else bias.to(dtype, copy=True)
     rows = hidden.to(dtype).flatten(0, -2)

@@ -10,6 +10,7 @@ from sp_attn.integrations.transformers import chunked_head
 from sp_attn.integrations.transformers.install import last_layout
 from sp_attn.integrations.transformers.loss import ShardedLoss
 from sp_attn.integrations.transformers.state import state_of
+from sp_attn.integrations.transformers.targets import next_ids
 
 _FIXED_INPUTS = ("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep", "return_dict")
 
@@ -37,8 +38,7 @@ def token_log_probs(model: nn.Module, input_ids: Tensor, **inputs: Any) -> Tenso
     with loss.chunked_by_default():
         logits = model(input_ids=input_ids, labels=no_labels, return_dict=True, **inputs).logits
     layout = last_layout(model)
-    next_ids = nn.functional.pad(input_ids[:, 1:], (0, 1), value=-100)
-    return layout.gather(chunked_head.log_probs(logits, layout.shard(next_ids)))[:, :-1]
+    return layout.gather(chunked_head.log_probs(logits, layout.shard(next_ids(input_ids))))[:, :-1]
 
 
 def _check_inputs(input_ids: Any, inputs: dict[str, Any]) -> None:

@@ -15,6 +15,11 @@ class Targets(NamedTuple):
     divisor: Tensor | float
 
 
+def next_ids(ids: Tensor, ignored: int = -100) -> Tensor:
+    """What follows each token. The last has nothing to predict."""
+    return torch.nn.functional.pad(ids[:, 1:], (0, 1), value=ignored)
+
+
 def targets_of(model: Any, inputs: Inputs, shape: tuple[int, int]) -> Targets | None:
     if inputs.get("labels") is None:
         return None
@@ -31,7 +36,7 @@ def targets_of(model: Any, inputs: Inputs, shape: tuple[int, int]) -> Targets | 
     if not isinstance(ids, Tensor) or ids.shape != shape:
         raise ValueError(f"{name} must be a tensor [batch, tokens] = {list(shape)}, for the whole sequence")
     if name == "labels":
-        ids = torch.nn.functional.pad(ids[:, 1:], (0, 1), value=ignored)
+        ids = next_ids(ids, ignored)
     counted = ids != ignored
     check_ids(name, ids * counted, model.config.get_text_config().vocab_size)
     divisor = inputs.get("num_items_in_batch")

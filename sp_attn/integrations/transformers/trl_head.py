@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sp_attn.integrations.transformers.current import current_step
 from sp_attn.integrations.transformers.inputs import Inputs, setting
+from sp_attn.integrations.transformers.targets import next_ids
 
 _ALIGNED_WITH_LABELS = ("support_ids", "score_ids")
 
@@ -29,7 +30,7 @@ def forward(model: Any, stock: Callable[..., Any], inputs: Inputs) -> Any:
     ids = {name: inputs[name] for name in _ALIGNED_WITH_LABELS if inputs.get(name) is not None}
     if shifts:
         ids = {name: x.roll(-1, 1) for name, x in ids.items()}
-        ids["shift_labels"] = torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=-100)
+        ids["shift_labels"] = next_ids(inputs["labels"])
     else:
         ids["shift_labels"] = inputs["shift_labels"]
     outputs = stock(**{**inputs, **{name: _ShardedLater(x) for name, x in ids.items()}})

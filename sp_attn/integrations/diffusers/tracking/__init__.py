@@ -63,10 +63,13 @@ class _BlockEntry:
 
     def _split(self, x: Tensor) -> Tensor:
         step = self._current.running()
-        if step.way is not Way.TRACKED or isinstance(x, Split) or x.shape[self._dim] < max(step.ranks.group.size, 2):
+        if step.way is not Way.TRACKED or isinstance(x, Split):
             return x
-        share = even_share(x, self._dim, step.ranks)
-        return Split(tokens.take(whole(x), share.placement.held(step.ranks.group.rank), self._dim), share)
+        ranks = step.ranks
+        if x.shape[self._dim] < max(ranks.group.size, 2):
+            return x
+        share = even_share(x, self._dim, ranks)
+        return Split(tokens.take(whole(x), share.placement.held(ranks.group.rank), self._dim), share)
 
 
 class _PlainInside:

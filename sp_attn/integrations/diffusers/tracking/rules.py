@@ -25,6 +25,7 @@ from sp_attn.integrations.diffusers.tracking.tensor import (
 from sp_attn.plan.geometry import placement as placements
 from sp_attn.plan.geometry.placement import Placement
 from sp_attn.plan.geometry.ranges import RowIndex, intersect
+from sp_attn.support.dtypes import accumulation_dtype
 
 Rule = Callable[..., Any]
 
@@ -142,7 +143,7 @@ def _along_dimensions(function: Any, x: Any = None, *args: Any, **kwargs: Any) -
 def _total(x: Split, divisor: int) -> Tensor:
     """Step caches decide by such means. Every rank adds the same terms in the same order, so gets the same bits."""
     ranks = x.share.ranks
-    own = x.local.sum(dtype=torch.promote_types(x.dtype, torch.float32))
+    own = x.local.sum(dtype=accumulation_dtype(x.dtype))
     terms = whole(Split(own[None], Share(0, evenly(ranks.group.size, ranks.group.size), ranks)))
     return (terms.sum() / divisor).to(x.dtype)
 
