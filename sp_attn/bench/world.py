@@ -6,6 +6,10 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+# Its default arguments hold the default group, if there is one when the profiler first imports it. That group would
+# outlive `destroy_process_group`, and gloo's threads could then abort the process as it exits.
+import torch.distributed.nn.functional
+
 
 def shares_gpus() -> bool:
     """Whether this node runs more ranks than it has GPUs."""
