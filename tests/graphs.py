@@ -6,6 +6,7 @@ about streams, NCCL, memory pools or copies from the host.
 """
 
 import sys
+from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from sp_attn.call import operator
+from sp_attn.integrations.graphs import capture
 from sp_attn.support.devices import is_capturing
 
 ON_GPU = torch.cuda.is_available()
@@ -68,13 +70,19 @@ class StandIn(TorchDispatchMode):
             self.steps.append((function, args, kwargs, made, dict(operator._EAGER)))
         return result
 
+    def pool(self):
+        return None
+
     @contextmanager
-    def capture(self, **_):
-        with mock.patch.object(StandIn, "capturing", True), _NoReads(), self:
-            yield
+    def capture(self, *_, **__):
+        try:
+            with mock.patch.object(StandIn, "capturing", True), _NoReads(), self:
+                yield
+        finally:
+            with torch.inference_mode():
+                for x, before in reversed(self.overwritten):
+                    x.copy_(before)
         with torch.inference_mode():
-            for x, before in reversed(self.overwritten):
-                x.copy_(before)
             for x in (x for *_, made, _ in self.steps for x in made.values() if x.is_floating_point()):
                 x.fill_(torch.nan)
 
@@ -95,7 +103,26 @@ def available():
     with ExitStack() as patches:
         if not ON_GPU:
             patches.enter_context(mock.patch.multiple(torch.cuda, CUDAGraph=StandIn, graph=StandIn.capture))
+            patches.enter_context(mock.patch.multiple(capture, can_capture=lambda _: True, capturing=StandIn.capture))
             for name, module in list(sys.modules.items()):
                 if name.startswith("sp_attn.") and vars(module).get("is_capturing") is is_capturing:
                     patches.enter_context(mock.patch.object(module, "is_capturing", lambda _: StandIn.capturing))
         yield
+
+
+@contextmanager
+def counted():
+    """As `available`. Yields how often graphs have been captured and replayed."""
+    counts = Counter()
+
+    def counting(owner, name):
+        stock = getattr(owner, name)
+
+        def method(*args):
+            counts[name] += 1
+            return stock(*args)
+
+        return mock.patch.object(owner, name, method)
+
+    with available(), counting(capture.Pool, "capture"), counting(torch.cuda.CUDAGraph, "replay"):
+        yield counts

@@ -21,7 +21,7 @@ from benchmarks.sweep.diffusion_models import build, in_fp32, inputs, transforme
 from benchmarks.sweep.runner import TIMEOUT, WRONG, Result, Sweep
 from sp_attn import UnsupportedError
 from sp_attn.integrations.diffusers import parallelize
-from sp_attn.integrations.diffusers.nested import map_tensors, tensors_in
+from sp_attn.integrations.nested import map_tensors, tensors_in
 
 TOLERANCE = 2e-5  # of the largest difference, over the largest value
 # A third of the tokens would give 0.33. The text weighs more in a tiny model than in a real one.

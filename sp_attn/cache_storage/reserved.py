@@ -117,8 +117,8 @@ class Reserved:
         self.is_captured = self._replays_unseen = True
 
     def note_replay(self, new_tokens: int) -> None:
-        """For the owner of the graph, who tells of every replay and so spares the host its reading."""
-        self._replays_unseen = False
+        """For the owner of the graph, who tells of every replay, and drops the graph if the buffers move."""
+        self.is_captured = self._replays_unseen = False
         self.note_step(new_tokens)
 
     def cropped(self, seq_len: int, freed: int) -> Self:

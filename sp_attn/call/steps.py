@@ -11,6 +11,7 @@ from sp_attn.plan.retention import MOST_STEP_TOKENS, Retention, Slots
 from sp_attn.runtime.decode_step import DecodeStep
 from sp_attn.support.limits import Limit
 
+STEP_BACKENDS = ("auto", "triton", "reference")
 WHAT_A_STEP_IS = (
     f"a call with Layout.replicated of 1 to {MOST_STEP_TOKENS} tokens and no mask=, on a ShardedKVCache(capacity=...), "
     "under backend 'auto' (which on a GPU needs Triton for it), 'triton' or 'reference'"
@@ -49,10 +50,10 @@ _step = lru_cache(maxsize=64)(DecodeStep)
 def _backend(form: Form, size: int) -> Choice | None:
     """Other libraries' kernels are given their lengths by the host, and a named one is never replaced."""
     name = form.options.backend
+    if name not in STEP_BACKENDS:
+        return None
     if name == "auto":
         name = "reference" if form.device.type == "cpu" else "triton"
-    if name not in ("triton", "reference"):
-        return None
     try:
         return decide(form._replace(options=replace(form.options, backend=name)), size).forward
     except UnsupportedError:  # only under `auto`, which has found another backend

@@ -48,6 +48,18 @@ def when_destroyed(handle: dist.ProcessGroup, action: Callable[[], object]) -> N
     weakref.finalize(tables.get(handle, handle), action).atexit = False
 
 
+def before_each_shutdown(action: Callable[[], object]) -> None:
+    """Run `action` whenever `destroy_process_group` is about to end a group. PyTorch has no hook for this either."""
+    kind: Any = dist.ProcessGroup
+    stock = kind.shutdown
+
+    def shutdown(handle: dist.ProcessGroup) -> None:
+        action()
+        stock(handle)
+
+    kind.shutdown = shutdown
+
+
 def make_group(ranks: Sequence[int], name: str, store: dist.Store, like: dist.ProcessGroup) -> dist.ProcessGroup:
     """A group of these global ranks, in this order, with the backend and timeout of `like`. Only they call this.
 

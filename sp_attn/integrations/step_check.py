@@ -78,11 +78,19 @@ class StepCheck:
         try:
             yield fields
             agreed = {"step (forwards of this model so far)": self._steps, **self._options, **fields}
-            printed = {name: _printed(value) for name, value in agreed.items()}
+            printed = _printed(agreed)
         except Exception as error:
             agreement.report_failure(group, error, self._timeout)
             raise
         agreement.agree(group, agreement.Claim(printed), None, self._timeout)
+
+    def on_any_rank(self, subject: str, is_true: bool) -> bool:
+        """Collective, whatever `check` is."""
+        group = self._group.resolve()
+        if group.size == 1:
+            return is_true
+        answers = agreement.agree(group, agreement.Claim({"meeting about": subject}), (int(is_true),), self._timeout)
+        return any(answer for (answer,) in answers)
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
@@ -90,14 +98,24 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
-def _printed(value: Any) -> str:
-    if isinstance(value, Tensor):
-        return f"{value.dtype} {list(value.shape)} with checksum {checksum(value):08x}"
-    return agreement.printed(value)
+def _printed(fields: Mapping[str, Any]) -> dict[str, str]:
+    # All sums are queued before the first is read, so the device idles for one wait and not for each.
+    sums = {name: _wrapped_sum(value) for name, value in fields.items() if isinstance(value, Tensor)}
+    return {
+        name: f"{value.dtype} {list(value.shape)} with checksum {int(sums[name]) % _PRIME:08x}"
+        if name in sums
+        else agreement.printed(value)
+        for name, value in fields.items()
+    }
 
 
 def checksum(x: Tensor) -> int:
-    """Of the bits and their order. Integer sums wrap exactly, so equal tensors agree on any device. One sync."""
+    """Of the bits and their order. It waits for the device."""
+    return int(_wrapped_sum(x)) % _PRIME
+
+
+def _wrapped_sum(x: Tensor) -> Tensor:
+    """Integer sums wrap exactly, so equal tensors agree on any device."""
     total, start = None, 1
     for piece in _pieces(x.detach(), _CPU_PIECE if x.device.type == "cpu" else _ACCELERATOR_PIECE):
         flat = piece.clone(memory_format=torch.contiguous_format).view(-1)  # one element may have any stride
@@ -109,7 +127,7 @@ def checksum(x: Tensor) -> int:
         total = part if total is None else total + part
         start += len(words)
     assert total is not None
-    return int(total) % _PRIME
+    return total
 
 
 def _pieces(x: Tensor, limit: int) -> Iterator[Tensor]:

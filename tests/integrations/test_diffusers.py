@@ -29,7 +29,7 @@ KERNEL_TESTS = "tests/integrations/diffusers_kernels_ranks.py"
 
 
 def test_on_four_cpu_ranks():
-    files = (f"tests/integrations/{name}_ranks.py" for name in ("diffusers", "diffusers_jobs"))
+    files = (f"tests/integrations/{name}_ranks.py" for name in ("diffusers", "diffusers_jobs", "diffusers_graphs"))
     pytest_on(4, *files, KERNEL_TESTS, env=ON_CPU)
 
 
@@ -379,3 +379,9 @@ def test_gates_in_some_layers_only_are_refused():
     del model.blocks[1].to_gate_compress
     with pytest.raises(ValueError, match=r"but not blocks\.1\.attn1"):
         parallelize(model, sparse=VideoSparse(grid=None, topk=1))
+
+
+def test_cuda_graphs_refuse_a_model_on_the_cpu():
+    model = parallelize(tiny.build("wan"), cuda_graphs=True)
+    with pytest.raises(UnsupportedError, match=r"cuda_graphs=True cannot replay a model whose .* is on the CPU"):
+        model(**tiny.inputs("wan"))

@@ -12,7 +12,7 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The fp32 tests stay on the CPU wherever they run. Only the launcher downloads.
 OFFLINE = ON_CPU | {"HF_HUB_OFFLINE": "1"}
 FILES = {
-    2: ("training", "loss", "generation", "memory", "refusals", "acceptance", "bf16", "parity"),
+    2: ("training", "loss", "generation", "decoding", "memory", "refusals", "acceptance", "bf16", "parity"),
     4: ("training", "loss", "generation", "memory"),
 }
 

@@ -11,7 +11,7 @@ from sp_attn.integrations.diffusers import decoding, internals, support
 from sp_attn.integrations.diffusers.families import Way
 from sp_attn.integrations.diffusers.model import ParallelModel
 from sp_attn.integrations.diffusers.skipping import skipping_by_expert
-from sp_attn.support.checks import integer
+from sp_attn.support.checks import flag, integer
 
 __all__ = ["parallelize", "verify"]
 
@@ -19,12 +19,18 @@ Target = TypeVar("Target")
 
 
 def parallelize(
-    pipeline_or_transformer: Target, group: GroupLike = None, *, guidance_degree: int = 1, **options: Any
+    pipeline_or_transformer: Target,
+    group: GroupLike = None,
+    *,
+    guidance_degree: int = 1,
+    cuda_graphs: bool = False,
+    **options: Any,
 ) -> Target:
     """Split a transformer's tokens, or those of each transformer of a pipeline, over the ranks of `group`.
 
     Every rank then passes the same whole inputs and gets the whole output. With `guidance_degree=2`, each half of
     the ranks runs one branch of classifier-free guidance. A pipeline's tiled VAE decode is spread over all ranks.
+    With `cuda_graphs`, a transformer's forward is captured once for each shape of its inputs, and then replayed.
     `options` are `SPAttention`'s. The argument is changed in place and returned. A second call replaces the first.
     """
     if integer("guidance_degree", guidance_degree, minimum=1) > 2:
@@ -34,7 +40,9 @@ def parallelize(
     experts = {name: internals.unwrapped(model) for name, model in experts.items()}
     skipping = skipping_by_expert(experts, options.get("skip_softmax"))
     models = [
-        ParallelModel(model, pipeline, group, guidance_degree, options, skipping[name])
+        ParallelModel(
+            model, pipeline, group, guidance_degree, flag("cuda_graphs", cuda_graphs), options, skipping[name]
+        )
         for name, model in experts.items()
     ]
     unknown = [

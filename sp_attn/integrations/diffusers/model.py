@@ -16,14 +16,16 @@ from sp_attn.integrations.diffusers.attention_only import AttentionOnly
 from sp_attn.integrations.diffusers.default_backend import is_mask_free, mask_free_backend
 from sp_attn.integrations.diffusers.families import OWN_PLAN, Way
 from sp_attn.integrations.diffusers.guidance import Guidance, half_of
-from sp_attn.integrations.diffusers.nested import Signature, device_of, map_tensors
 from sp_attn.integrations.diffusers.planned import Plan
+from sp_attn.integrations.diffusers.replaying import Replaying
+from sp_attn.integrations.diffusers.signature import Signature
 from sp_attn.integrations.diffusers.skipping import Clock, ExpertSkipping
 from sp_attn.integrations.diffusers.step import CurrentStep, Step
 from sp_attn.integrations.diffusers.streams import Streams
 from sp_attn.integrations.diffusers.tracking import Tracking
 from sp_attn.integrations.diffusers.tracking.tensor import whole
 from sp_attn.integrations.diffusers.wrapping import SaveGuard, uncompiled
+from sp_attn.integrations.nested import device_of, map_tensors
 from sp_attn.integrations.step_check import StepCheck
 
 
@@ -34,6 +36,7 @@ class ParallelModel:
         pipeline: Any,
         group: GroupLike,
         guidance_degree: int,
+        cuda_graphs: bool,
         options: Mapping[str, Any],
         skipping: ExpertSkipping,
     ) -> None:
@@ -63,6 +66,7 @@ class ParallelModel:
         self._tracking = Tracking(family, current)
         self._attention_only = AttentionOnly(current)
         self._verifier = verification.Verifier(model, self._group, self._check, current)
+        self._replaying = Replaying(model, family, current, self._check, self._skip) if cuda_graphs else None
         self._handles: list[Any] = []  # each has `remove()`
 
     def install(self) -> None:
@@ -78,6 +82,8 @@ class ParallelModel:
             support.send_attention_to_pytorch(model)
         if self._family.way is Way.ATTENTION_ONLY:
             handles += self._attention_only.attach(model)
+        if self._replaying:
+            handles.append(self._replaying.attach())
         handles.append(model.register_forward_hook(self._finish))
         handles.append(model.register_forward_hook(self._end, always_call=True))
         handles.append(model.register_forward_hook(self._check.end_turn, always_call=True))
@@ -90,6 +96,8 @@ class ParallelModel:
         self._tracking.detach()
         if self._plan:
             self._plan.detach()
+        if self._replaying:
+            self._replaying.forget()
 
     def verify(self, inputs: dict[str, Any]) -> float:
         with self._guidance.paused() if self._guidance else nullcontext():
@@ -137,6 +145,8 @@ class ParallelModel:
             self._tracking.attach(model, modules)
         elif way is Way.PLANNED:
             self._tracking.detach()
+        if self._replaying and not self._current.is_check:
+            self._replaying.admit(arguments, step_caches)
         return way
 
     def _new_step(self, way: Way, arguments: dict[str, Any], fields: dict[str, Any]) -> Step:

@@ -11,8 +11,8 @@ from torch.utils.module_tracker import ModuleTracker
 from sp_attn import Layout, SPAttention
 from sp_attn.comm.group import Group, GroupRef
 from sp_attn.integrations.diffusers.families import Way
-from sp_attn.integrations.diffusers.nested import tensors_in
 from sp_attn.integrations.diffusers.streams import Streams
+from sp_attn.integrations.nested import tensors_in
 
 
 class Ranks(NamedTuple):

@@ -14,9 +14,9 @@ from sp_attn.comm.group import GroupRef
 from sp_attn.integrations import comparison
 from sp_attn.integrations.diffusers import caches
 from sp_attn.integrations.diffusers.families import Way
-from sp_attn.integrations.diffusers.nested import device_of, tensors_in
 from sp_attn.integrations.diffusers.step import CurrentStep
 from sp_attn.integrations.diffusers.tracking.tensor import Split
+from sp_attn.integrations.nested import device_of, tensors_in
 from sp_attn.integrations.step_check import StepCheck, autocast_dtype
 from sp_attn.plan.geometry.placement import Placement
 

@@ -61,6 +61,6 @@ def attend(
     if step.joined_layout is not None:
         q, k, v = (x.flatten(0, 1).unsqueeze(0) for x in (q, k, v))
         key_mask, layout = None if key_mask is None else key_mask.reshape(1, -1), step.joined_layout
-    cache = step.next_cache_layer().shards if step.fills_cache else None
+    cache = step.next_cache(pattern.before) if step.fills_cache else None
     out = attention(q, k, v, layout, key_mask=key_mask, cu_seqlens=step.cu_seqlens, sinks=s_aux, cache=cache)
     return out.reshape(query.shape[0], query.shape[2], *out.shape[2:]), None

@@ -1,5 +1,6 @@
 """`ShardedKVCache` behind the cache interface of Transformers."""
 
+import math
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +10,13 @@ from transformers.cache_utils import CacheLayerMixin, DynamicCache
 from sp_attn import ShardedKVCache, kv_cache
 from sp_attn.comm.group import GroupLike
 from sp_attn.errors import UnsupportedError
+from sp_attn.plan.retention import MOST_STEP_TOKENS
+
+_LEAST_SPARE_TOKENS = 256
+MASK_HAS_CHANGED = (
+    "attention_mask differs on the cached tokens from the mask that they were cached with, which the cache keeps. "
+    "Pass the earlier mask, extended by the new tokens."
+)
 
 
 class ShardedLayer(CacheLayerMixin):
@@ -24,7 +32,7 @@ class ShardedLayer(CacheLayerMixin):
         self.is_usable = is_usable
         self.shards = ShardedKVCache(group)
         self.rows = 0
-        # The attention mask so far, bool [batch, tokens] on the CPU. Later masks must start with it.
+        # The attention mask so far, bool [batch, tokens]. Later masks must start with it.
         self.valid: Tensor | None = None
 
     @property
@@ -39,6 +47,21 @@ class ShardedLayer(CacheLayerMixin):
                 "cache to continue from, run one document a row under torch.no_grad(), with use_cache=True."
             )
         return self.shards.seq_len
+
+    def keep_one_window(self, group: GroupLike, window: int) -> None:
+        """Of an empty layer. A few more tokens stay, so that the last ones can be cropped off."""
+        self.shards = ShardedKVCache(group, keep_last=window + MOST_STEP_TOKENS)
+
+    def make_room(self, length: int, is_decoding: bool) -> None:
+        """For a sequence of `length` tokens. Decode steps need a capacity, and longer calls do better without one."""
+        capacity, keep_last, _ = kv_cache.retention_of(self.shards)
+        most = math.inf if keep_last is None else keep_last
+        if capacity is not None and capacity >= min(length, most):
+            return
+        if is_decoding:
+            kv_cache.set_capacity(self.shards, int(min(length + max(length // 4, _LEAST_SPARE_TOKENS), most)))
+        elif capacity is not None:
+            kv_cache.set_capacity(self.shards, None)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
@@ -71,7 +94,7 @@ class ShardedLayer(CacheLayerMixin):
         if self.get_seq_length():
             self.shards.reorder(beam_idx)
             self.rows = len(beam_idx)
-            self.valid = None if self.valid is None else self.valid[beam_idx.cpu()]
+            self.valid = None if self.valid is None else self.valid[beam_idx.to(self.valid.device)]
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.get_seq_length():
@@ -110,16 +133,15 @@ def open_for(cache: DynamicCache | None, layers: int, group: GroupLike) -> Dynam
     return cache
 
 
-def check_past(cache: Any, valid: Tensor) -> None:
-    """`valid` is the mask of the cached and the new tokens."""
-    remembered = cache.layers[0].valid.cpu()  # torch.load's map_location may have moved it
-    if len(remembered) != len(valid):
-        raise ValueError(f"the cache holds a batch of {len(remembered)}, but the input has {len(valid)} rows")
-    if not torch.equal(remembered, valid[:, : remembered.shape[1]]):
-        raise UnsupportedError(
-            "attention_mask differs on the cached tokens from the mask that they were cached with, which the cache "
-            "keeps. Pass the earlier mask, extended by the new tokens."
-        )
+def mask_differs(cache: Any, valid: Tensor, is_given: bool) -> Tensor | bool:
+    """Whether `valid`, of the cached and the new tokens, contradicts the cache. It is compared where it lies."""
+    layer = cache.layers[0]
+    if len(layer.valid) != len(valid):
+        raise ValueError(f"the cache holds a batch of {len(layer.valid)}, but the input has {len(valid)} rows")
+    contents = kv_cache.contents_of(layer.shards)
+    if not is_given and contents is not None and contents.mask_heads is None:
+        return False
+    return (layer.valid.to(valid.device) != valid[:, : layer.valid.shape[1]]).any()
 
 
 def summary(cache: Any) -> str:

@@ -21,7 +21,7 @@ class Deal(NamedTuple):
 def later_starts(positions: Tensor, valid: Tensor | None, jumps_count: bool) -> Tensor:
     """Bool [batch, tokens]: where a document other than the row's first starts. Padding starts none."""
     if positions.shape[1] == 1:  # a decode step, which the search below would make wait for the device
-        return torch.zeros_like(positions, dtype=torch.bool)
+        return torch.zeros_like(positions, dtype=torch.bool, device="cpu")
     if valid is None and jumps_count:
         return positions.diff(prepend=positions[:, :1] - 1) != 1
     valid = torch.ones_like(positions, dtype=torch.bool) if valid is None else valid
@@ -44,12 +44,12 @@ def joined_boundaries(starts: Tensor) -> list[int]:
     return [*starts.flatten().nonzero().flatten().tolist(), starts.numel()]
 
 
-def deal(starts: Tensor, group: GroupRef) -> Deal:
+def deal(starts: Tensor, group: GroupRef, is_decoding: bool) -> Deal:
     (batch, length), ranks = starts.shape, group.resolve()
     # Models cannot run on no tokens, so a sequence shorter than the group runs whole on every rank.
-    is_sharded = length >= max(ranks.size, 2)
+    is_sharded = length >= max(ranks.size, 2) and not is_decoding
     layout = (Layout.zigzag if is_sharded else Layout.replicated)(length, group.group)
-    if not starts.any():
+    if length == 1 or not starts.any():
         return Deal(layout, is_sharded)
     if (starts != starts[:1]).any():  # attention takes one set of boundaries for all rows
         return Deal(layout, is_sharded, joined_boundaries(starts), Layout.concat(*[layout] * batch))

@@ -18,6 +18,7 @@ from sp_attn.integrations.transformers.heads import Head
 from sp_attn.integrations.transformers.inputs import CACHE_NAMES, Inputs, by_name, device_of, setting
 from sp_attn.integrations.transformers.loss import deferring_logits
 from sp_attn.integrations.transformers.parts import arguments_of, modules_inside, modules_outside, takes_any_keyword
+from sp_attn.integrations.transformers.replaying import run_layers
 from sp_attn.integrations.transformers.state import State
 from sp_attn.integrations.transformers.step import HEAD_ARGUMENTS, Step
 
@@ -93,9 +94,9 @@ def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs:
     call = outer if is_own else ModelCall(decoder, {}, Head())
     step = _begin(call, decoder, stock, inputs)
 
-    local = step.local_inputs(inputs)
-    if takes_any_keyword(decoder):
-        local["sp_attn_step"] = step
+    def layers(local: Inputs) -> Any:
+        return stock(**local, sp_attn_step=step) if takes_any_keyword(decoder) else stock(**local)
+
     replays = replayed_with(step, decoder) if step.checkpoints else nullcontext()
 
     def probe_again() -> None:
@@ -104,9 +105,9 @@ def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs:
     watched = () if _is_decode_step(inputs) else modules_inside(decoder)
     with _cache_all_or_nothing(step):
         with acceptance.probing_again_if_hooks_act(step.state, watched, probe_again), running(step), replays:
-            outputs = stock(**local)
+            outputs = run_layers(decoder, layers, step.local_inputs(inputs), step)
         changes = _gathered(outputs, step, call) if step.is_sharded else {}
-    if step.is_sharded and step.state.is_generating and decoder.training:
+    if step.is_split and step.state.generation is not None and decoder.training:
         align_random_state(decoder)
     if is_own:
         call.until_it_ends.enter_context(running(step))  # for the loss

@@ -1,16 +1,44 @@
 """The stock generate(), run by every rank, with the ranks kept in step."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from sp_attn import Layout
 from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.graphs.refusals import refuse
+from sp_attn.integrations.transformers.cache import MASK_HAS_CHANGED
 from sp_attn.integrations.transformers.inputs import by_name
 
 _SETTLED = "_sp_attn_settled"
+_PROMPTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask")
+# With any of these, tokens may be cropped off the cache again, and there is no telling how many.
+_CROPPING = (
+    *("assistant_model", "assistant_early_exit", "is_assistant", "prompt_lookup_num_tokens", "use_mtp"),
+    "custom_generate",
+)
+
+
+class Generation:
+    """One call of generate(). It vouches for the steps on its own tokens, and checks them all when it ends."""
+
+    def __init__(self, arguments: dict[str, Any], settings: dict[str, Any]) -> None:
+        prompts = (arguments.get(name) for name in _PROMPTS)
+        length = max((x.shape[1] for x in prompts if isinstance(x, Tensor) and x.ndim > 1), default=1)
+        self.prompt_length = math.inf if arguments.get("custom_generate") else length
+        self.frees_old_tokens = all({**settings, **arguments}.get(name) in (None, False) for name in _CROPPING)
+        self._mask_has_changed: Tensor | bool = False
+
+    def note_mask(self, has_changed: Tensor) -> None:
+        self._mask_has_changed = has_changed | self._mask_has_changed
+
+    def check_masks(self) -> None:
+        if self._mask_has_changed:
+            raise UnsupportedError(f"generate() hid one of its own tokens, or its {MASK_HAS_CHANGED}")
 
 
 def generate_in_step(model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -38,8 +66,13 @@ def _generate(model: Any, stock: Callable[..., Any], args: tuple, kwargs: dict[s
     state = model._sp_attn_state
     with state.check.step() as fields:
         arguments = by_name(stock, args, kwargs)
-        fields.update({f"generate({name}=)": value for name, value in _settings(model, arguments).items()})
-    with _random_state_of_first_rank(model) if state.group.resolve().size > 1 else nullcontext():
+        settings = _settings(model, arguments)
+        fields.update({f"generate({name}=)": value for name, value in settings.items()})
+        if state.graphs is not None and settings.get("use_cache") is False:
+            refuse("generate() without a cache, whose every step is longer than the last", "Pass use_cache=True")
+    generation = Generation(arguments, settings)
+    sampling = _random_state_of_first_rank(model) if state.group.resolve().size > 1 else nullcontext()
+    with sampling, _in_progress(generation, state):
         try:
             outputs = stock(*args, **kwargs)
         except Exception as error:
@@ -48,12 +81,22 @@ def _generate(model: Any, stock: Callable[..., Any], args: tuple, kwargs: dict[s
             with state.check.step():
                 raise
     with state.check.step() as fields:
+        generation.check_masks()
         fields["generate() has ended, with the tokens"] = getattr(outputs, "sequences", outputs)
     return outputs
 
 
+@contextmanager
+def _in_progress(generation: Generation, state: Any) -> Iterator[None]:
+    outer, state.generation = state.generation, generation
+    try:
+        yield
+    finally:
+        state.generation = outer
+
+
 def _settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Tensors are compared in each forward. Objects, such as a streamer, may differ among ranks."""
+    """Tensors are compared in the forward that takes them. Objects, such as a streamer, may differ among ranks."""
     settings = {}
     for config in (model.generation_config, arguments.get("generation_config")):
         if config is not None:
@@ -83,14 +126,11 @@ def _generators_of(model: Any) -> list[torch.Generator]:
 @contextmanager
 def _random_state_of_first_rank(model: Any) -> Iterator[None]:
     """All ranks draw what the first draws. A rank that had a random stream of its own returns to it."""
-    state = model._sp_attn_state
     before = {generator: generator.get_state() for generator in _generators_of(model)}
     align_random_state(model)
     replaced = {generator: own for generator, own in before.items() if not torch.equal(own, generator.get_state())}
-    was_generating, state.is_generating = state.is_generating, True
     try:
         yield
     finally:
-        state.is_generating = was_generating
         for generator, own in replaced.items():
             generator.set_state(own)

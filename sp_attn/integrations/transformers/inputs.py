@@ -76,9 +76,9 @@ def tokens_of(inputs: Inputs) -> tuple[str, Tensor]:
 
 
 def valid_tokens(mask: Any, batch: int, total: int) -> Tensor:
-    """Bool [batch, cached and new tokens], on the CPU."""
+    """Bool [batch, cached and new tokens], where the mask is."""
     if mask is None:
-        return torch.ones(batch, total, dtype=torch.bool, device="cpu")
+        return torch.ones(1, 1, dtype=torch.bool, device="cpu").expand(batch, total)
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         raise UnsupportedError(
             f"attention_mask must be a 2-D padding mask; got {_shape(mask)}. A 4-D mask can hold any pattern, which "
@@ -86,20 +86,21 @@ def valid_tokens(mask: Any, batch: int, total: int) -> Tensor:
         )
     if mask.shape != (batch, total):
         raise ValueError(f"attention_mask must be [batch, cached + new tokens] = {[batch, total]}; got {_shape(mask)}")
-    return mask.to("cpu", torch.bool, copy=True)
+    return mask.to(torch.bool, copy=True)
 
 
-def positions_of(position_ids: Any, batch: int, length: int, past: int) -> Tensor:
-    """[batch or 1, tokens], or with axes before those, on the CPU."""
+def positions_of(position_ids: Any, batch: int, length: int, past: int, device: torch.device) -> Tensor:
+    """[batch or 1, tokens], or with axes before those. The host reads them, unless one token leaves it no question."""
+    device = device if length == 1 else torch.device("cpu")
     if position_ids is None:
-        return torch.arange(past, past + length, device="cpu").unsqueeze(0)
+        return torch.arange(past, past + length, device=device).unsqueeze(0)
     is_tensor = isinstance(position_ids, Tensor) and position_ids.ndim <= 3
     if not is_tensor or position_ids.shape[-2:] not in ((batch, length), (1, length)):
         raise ValueError(
             f"position_ids must be [batch or 1, tokens] = {[batch, length]}, for the whole sequence; got "
             f"{_shape(position_ids)}"
         )
-    return position_ids.cpu()
+    return position_ids.to(device)
 
 
 def text_positions(positions: Tensor) -> Tensor:
@@ -129,7 +130,7 @@ def weights_sample(model: Any, decoder: Any) -> Tensor | None:
     last = [next(w for child in reversed(list(owner.children())) for w in child.parameters()) for owner in owners]
     weights = (*islice(decoder.get_input_embeddings().parameters(), 1), *last)
     whole = [w for w in weights if not (hasattr(w, "to_local") or w.is_meta)]  # not sharded or offloaded
-    return torch.cat([w.detach().flatten()[-1024:].float().cpu() for w in whole]) if whole else None
+    return torch.cat([w.detach().flatten()[-1024:].to(whole[0].device).float() for w in whole]) if whole else None
 
 
 def _shape(x: Any) -> str:

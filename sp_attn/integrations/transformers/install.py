@@ -20,20 +20,30 @@ from sp_attn.support.checks import flag
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def parallelize(model: Model, group: GroupLike = None, *, chunked_loss: bool | None = None, **options: Any) -> Model:
+def parallelize(
+    model: Model,
+    group: GroupLike = None,
+    *,
+    chunked_loss: bool | None = None,
+    cuda_graphs: bool = False,
+    **options: Any,
+) -> Model:
     """Make a language model share each sequence among the ranks of `group`, and return it.
 
     Every rank then passes the same whole batch. `options` are those of `SPAttention` that the model leaves open.
     `chunked_loss` keeps the loss from holding all logits; by default it is on for a model on the CPU.
+    With `cuda_graphs`, the steps that add one token to a cache are replayed from a CUDA graph.
     """
     require_language_model(model)
     if any(map(state_of, model.modules())):
         raise ValueError("this model is already parallelized; for another group or other options, load it again")
     if chunked_loss is not None and flag("chunked_loss", chunked_loss) and not cast(Any, model).can_generate():
         raise ValueError(f"{type(model).__name__} has no loss over a vocabulary to chunk; drop chunked_loss")
+    if flag("cuda_graphs", cuda_graphs) and not cast(Any, model).can_generate():
+        raise ValueError(f"{type(model).__name__} has no decode steps to replay; drop cuda_graphs")
     decoder = parts.decoder_of(model)
     decoder_name = next(name for name, module in model.named_modules() if module is decoder)
-    _install(model, decoder, State(group, options, decoder_name), chunked_loss)
+    _install(model, decoder, State(group, options, decoder_name, cuda_graphs), chunked_loss)
     return model
 
 

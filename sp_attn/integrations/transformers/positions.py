@@ -67,11 +67,15 @@ def _follows_the_length(module: nn.Module) -> bool:
 
 
 def _is_split() -> bool:
-    return hasattr(current(), "last_position") and (not is_probing() or current().indices is not None)
+    return current().indices is not None if is_probing() else hasattr(current(), "layout")
+
+
+def _has_some_tokens_only() -> bool:
+    return _is_split() and (is_probing() or current().is_sharded)
 
 
 def _show_last_position(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
-    if not _is_split():
+    if not _has_some_tokens_only():
         return None
     kwargs = {**dict(zip(arguments_of(module), args, strict=False)), **kwargs}
     kwargs["position_ids"] = nn.functional.pad(kwargs["position_ids"], (0, 1), value=current().last_position)
@@ -79,7 +83,7 @@ def _show_last_position(module: nn.Module, args: tuple, kwargs: dict[str, Any]) 
 
 
 def _drop_last_position(_: nn.Module, __: tuple, tables: Any) -> Any:
-    if not _is_split():
+    if not _has_some_tokens_only():
         return None
     return tables[..., :-1, :] if isinstance(tables, Tensor) else tuple(table[..., :-1, :] for table in tables)
 

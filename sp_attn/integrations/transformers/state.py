@@ -2,10 +2,13 @@
 
 from collections.abc import Hashable
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 from sp_attn import Layout, SPAttention
+from sp_attn.call.steps import STEP_BACKENDS
 from sp_attn.comm.group import GroupLike, GroupRef
 from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.graphs.refusals import refuse
 from sp_attn.integrations.step_check import StepCheck
 
 IMPLEMENTATION = "sp_attn"  # our name in a config, and in the registries of Transformers
@@ -13,7 +16,7 @@ _SET_BY_THE_MODEL = ("causal", "window_size", "softmax_scale", "softcap", "dropo
 
 
 class State:
-    def __init__(self, group: GroupLike, options: dict[str, Any], decoder_name: str) -> None:
+    def __init__(self, group: GroupLike, options: dict[str, Any], decoder_name: str, cuda_graphs: bool) -> None:
         if conflicts := [name for name in _SET_BY_THE_MODEL if name in options]:
             raise UnsupportedError(
                 f"{', '.join(conflicts)} cannot be passed to parallelize: the model defines what its layers attend to "
@@ -22,6 +25,11 @@ class State:
         SPAttention(group, causal=True, **options)  # names a bad option now, and not at the first forward
         if (skip := options.get("skip_softmax")) and skip.is_gated:
             raise UnsupportedError("a language model has no timestep; drop skip_softmax's disabled_until_timestep")
+        self.has_decode_kernels = options.get("backend", "auto") in STEP_BACKENDS
+        if cuda_graphs and not self.has_decode_kernels:
+            refuse(f"decode steps on backend={options['backend']!r}, whose lengths come from the host", "Drop backend")
+        # By the cache that they write to. None without `cuda_graphs`.
+        self.graphs: WeakKeyDictionary[Any, Any] | None = WeakKeyDictionary() if cuda_graphs else None
         self.group = GroupRef(group)
         self.check = StepCheck(group, options)
         self.last_layout: Layout | None = None  # of the latest forward's logits
@@ -30,12 +38,12 @@ class State:
         self.probed: dict[int, Any] = {}  # what probes found, by the modules and hooks they saw
         self.acting_hooks: set[Hashable] = set()  # of the user's, those that have changed a value
         self.findings: Any = None  # the latest for the decoder
-        self.is_generating = False  # on several ranks, which then share one random stream
+        self.generation: Any = None  # the generate() in progress
         self._options = options
         self._modules: dict[tuple, SPAttention] = {}  # one per kind of layer in the model
 
     def __deepcopy__(self, _: dict) -> "State":
-        return State(self.group.group, self._options, self.decoder_prefix[:-1])
+        return State(self.group.group, self._options, self.decoder_prefix[:-1], self.graphs is not None)
 
     def __reduce__(self) -> NoReturn:  # pickle would bring back the stock forward
         raise UnsupportedError("a parallelized model cannot be pickled; save it with save_pretrained() or state_dict()")

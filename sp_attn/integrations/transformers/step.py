@@ -1,11 +1,13 @@
 """One forward: what the ranks agree on before it, and what its layers need to know."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from sp_attn import Layout
+from sp_attn import Layout, ShardedKVCache, kv_cache
+from sp_attn.cache_storage.reserved import Reserved
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.step_check import autocast_dtype
 from sp_attn.integrations.token_mixing import refuse_token_mixing
@@ -17,6 +19,7 @@ from sp_attn.integrations.transformers.inputs import CACHE_NAMES, Inputs, settin
 from sp_attn.integrations.transformers.probe import Findings
 from sp_attn.integrations.transformers.state import State
 from sp_attn.integrations.transformers.targets import targets_of
+from sp_attn.plan.retention import MOST_STEP_TOKENS
 
 # A step takes these from the call of the model, and all others from the call of its decoder.
 HEAD_ARGUMENTS = ("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep")
@@ -28,6 +31,8 @@ class Step:
     layout: Layout
     cache: Any  # what the forward returns as its cache
     fills_cache: bool
+    is_decoding: bool  # a few tokens continue a cache, and run whole on every rank
+    generation: Any  # the generate() that has chosen the tokens itself, if any. The host then reads no tensor.
 
     def __init__(self, model: Any, decoder: Any, inputs: Inputs, findings: Findings, head: Head) -> None:
         """Collective. `model` is the decoder itself if that was called on its own."""
@@ -45,6 +50,10 @@ class Step:
             self.state.last_layout = Layout.replicated(self.layout.seq_len, self.state.group.group)
         if self.fills_cache:
             self.cache = cache.open_for(self.cache, layers, self.state.group.group)
+        if self.past:
+            room = self.past + self.layout.seq_len + 1  # a capture takes one more step on the host, after the real one
+            for layer in self._layers_in_use():
+                layer.make_room(room, self.is_decoding and self.state.has_decode_kernels)
 
     def _read(self, model: Any, decoder: Any, inputs: Inputs, head: Head, layers: int) -> dict[str, Any]:
         """Returns what must be alike on all ranks."""
@@ -55,11 +64,9 @@ class Step:
         self.cache = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
         self.past = 0 if self.cache is None else cache.length_of(self.cache, layers)
         mask = inputs.get("attention_mask")
-        self.valid = checks.valid_tokens(mask, batch, self.past + length)
-        if self.past:
-            cache.check_past(self.cache, self.valid)
-        valid = self.valid[:, self.past :]
-        positions = checks.positions_of(inputs.get("position_ids"), batch, length, self.past)
+        self._choose_kind(inputs, length)
+        valid = self._read_mask(mask, batch, length)
+        positions = checks.positions_of(inputs.get("position_ids"), batch, length, self.past, tokens.device)
         self._per_token = {self.tokens_name: tokens, **checks.per_token_inputs(decoder, inputs, (batch, length))}
         self.targets = targets_of(model, inputs, (batch, length)) if head.predicts_tokens else None
         self.logits_to_keep = inputs.get("logits_to_keep", 0) if head.predicts_tokens else 0
@@ -70,25 +77,32 @@ class Step:
         stock_caches = self.cache is not None or asks_for_cache
         self.starts = documents.later_starts(
             checks.text_positions(positions).expand(batch, -1),
-            None if mask is None else valid,
+            valid,
             jumps_count=is_causal and not stock_caches,
         )
         checks.check_stated_documents(inputs, self.starts)
-        deal = documents.deal(self.starts, self.state.group)
+        deal = documents.deal(self.starts, self.state.group, self.is_decoding)
         self.layout, self.is_sharded, self.cu_seqlens, self.joined_layout = deal
         self.is_split = self.is_sharded and self.state.group.resolve().size > 1
         self._choose_cache(inputs, stock_caches, gradients, layers)
 
         if inputs.get("position_ids") is None and self._findings.numbering:
-            positions = self._findings.numbering(inputs.get("input_ids"), self.valid, self.past)
+            positions = self._findings.numbering(inputs.get("input_ids"), self.valid.cpu(), self.past)
+        self._whole_positions = positions
         self.positions = self.layout.shard(positions, -1).to(tokens.device)
-        self.last_position = int(positions.max())
-        self.key_mask = None if valid.all() else self.layout.shard(valid).to(tokens.device)
+        self.key_mask = None if valid is None or valid.all() else self.layout.shard(valid).to(tokens.device)
         labels = inputs.get("labels")
+        if self.generation is not None:  # it compares the tokens when it ends
+            values: dict[str, Any] = {"step of generate() on": list(tokens.shape)}
+        else:
+            values = {
+                **self._per_token,
+                "attention_mask": None if self.key_mask is None else valid,
+                "position_ids": positions,
+                "weights (load the same ones, and train under DDP or FSDP)": checks.weights_sample(model, decoder),
+            }
         return {
-            **self._per_token,
-            "attention_mask": valid,
-            "position_ids": positions,
+            **values,
             "documents": self.cu_seqlens,
             "labels": self.targets.ids if self.targets else labels if isinstance(labels, Tensor) else None,
             "num_items_in_batch": self.targets and float(self.targets.divisor),
@@ -101,8 +115,29 @@ class Step:
             **{name: setting(decoder, inputs, name) for name in ("output_hidden_states", "output_router_logits")},
             "head": tuple(head),
             "dtype": decoder.dtype,
-            "weights (load the same ones, and train under DDP or FSDP)": checks.weights_sample(model, decoder),
+            "cuda_graphs": self.state.graphs is not None,
         }
+
+    def _choose_kind(self, inputs: Inputs, length: int) -> None:
+        """Speculative decoding asks for the logits of all its few tokens, and a chunk of a prompt for one."""
+        asked = inputs.get("logits_to_keep")
+        is_speculation = isinstance(asked, int) and asked == length <= MOST_STEP_TOKENS
+        self.is_decoding = self.past > 0 and inputs.get("labels") is None and (length == 1 or is_speculation)
+        running = self.state.generation
+        is_its_own = running is not None and self.is_decoding and length == 1 and self.past >= running.prompt_length
+        self.generation = running if is_its_own else None
+
+    def _read_mask(self, mask: Any, batch: int, length: int) -> Tensor | None:
+        """Bool [batch, new tokens] on the CPU, or None if all are known to be real."""
+        self.valid = checks.valid_tokens(mask, batch, self.past + length)
+        new = self.valid[:, self.past :]
+        differs = self.past > 0 and cache.mask_differs(self.cache, self.valid, mask is not None)
+        if self.generation is not None and mask is not None:
+            self.generation.note_mask(differs | ~new.all())
+            return None
+        if differs:
+            raise UnsupportedError(cache.MASK_HAS_CHANGED)
+        return None if mask is None else new.cpu()
 
     def _refuse_what_one_rank_would(self, model: Any, decoder: Any, inputs: Inputs, config: Any) -> None:
         """What would be wrong on a shard, or would fail only on the rank that holds a certain token."""
@@ -135,14 +170,34 @@ class Step:
         local.update(attention_mask=mask, position_ids=self.positions, use_cache=False, return_dict=True)
         return local
 
+    @cached_property
+    def last_position(self) -> int:
+        return int(self._whole_positions.max())
+
     @property
     def indices(self) -> Tensor:
         """Of this rank's tokens, counted from the first cached one."""
         return self.layout.positions() + self.past
 
-    def next_cache_layer(self) -> Any:
-        """That of this forward's next call of attention."""
-        return self.cache.layers[next(self._cache_layers)]
+    def next_cache(self, window: int | None) -> ShardedKVCache:
+        """That of this forward's next call of attention, which sees at most `window` earlier tokens."""
+        layer = self.cache.layers[next(self._cache_layers)]
+        running = self.state.generation
+        if not self.past and window is not None and running is not None and running.frees_old_tokens:
+            layer.keep_one_window(self.state.group.group, window)
+        return layer.shards
+
+    def restart(self, mask: Tensor) -> None:
+        """Before the layers run once more, on a copy of the local inputs."""
+        self._cache_layers = iter(self._findings.cache_layers)
+        self.key_mask = None if self.key_mask is None else mask
+
+    def reserved_buffers(self) -> list[Reserved]:
+        held = (kv_cache.contents_of(layer.shards) for layer in self._layers_in_use())
+        return [buffers for buffers in held if isinstance(buffers, Reserved)]
+
+    def _layers_in_use(self) -> list[cache.ShardedLayer]:
+        return [self.cache.layers[index] for index in self._findings.cache_layers]
 
     def _choose_cache(self, inputs: Inputs, stock_caches: bool, gradients: bool, layers: int) -> None:
         """Configs ask for a cache by default, in training too, so only a cache that was passed in is binding."""

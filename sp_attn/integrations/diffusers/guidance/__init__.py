@@ -20,8 +20,9 @@ from sp_attn.integrations.diffusers import authorship, caches, internals, suppor
 from sp_attn.integrations.diffusers.agreed import agreed_fields
 from sp_attn.integrations.diffusers.guidance import batches
 from sp_attn.integrations.diffusers.guidance.pending import Pending, resolved
-from sp_attn.integrations.diffusers.nested import Signature, device_of, map_tensors, tensors_in
+from sp_attn.integrations.diffusers.signature import Signature
 from sp_attn.integrations.diffusers.wrapping import Around, uncompiled
+from sp_attn.integrations.nested import device_of, map_tensors, tensors_in
 from sp_attn.integrations.step_check import StepCheck
 
 FIRST, SECOND = 0, 1  # the halves

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from sp_attn.integrations.diffusers.families import Family
-from sp_attn.integrations.diffusers.nested import map_tensors
+from sp_attn.integrations.nested import map_tensors
 
 # A tensor counts as batched if its first dimension is the batch's size. These arguments are the exceptions.
 _SHARED_BY_THE_BATCH = ("rope_pos", "rotary_emb", "rotary_embedding", "_indices", "token_tags", "hidden_states_scale")

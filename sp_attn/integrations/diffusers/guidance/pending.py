@@ -8,7 +8,7 @@ from torch import Tensor
 
 from sp_attn import UnsupportedError
 from sp_attn.integrations.diffusers import internals
-from sp_attn.integrations.diffusers.nested import map_tensors, tensors_in
+from sp_attn.integrations.nested import map_tensors, tensors_in
 
 # What pipelines do to one branch's output before they call the model for the other.
 _DEFERRED = frozenset(("__getitem__", "to", "float", "contiguous", "clone", "detach"))

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from sp_attn import UnsupportedError
-from sp_attn.integrations.diffusers.nested import map_tensors, tensors_in
 from sp_attn.integrations.diffusers.step import Ranks
 from sp_attn.integrations.diffusers.tracking.tensor import (
     RULES,
@@ -22,6 +21,7 @@ from sp_attn.integrations.diffusers.tracking.tensor import (
     whole,
     writes_in_place,
 )
+from sp_attn.integrations.nested import map_tensors, tensors_in
 from sp_attn.plan.geometry import placement as placements
 from sp_attn.plan.geometry.placement import Placement
 from sp_attn.plan.geometry.ranges import RowIndex, intersect

@@ -10,9 +10,9 @@ from torch import Tensor
 from sp_attn import UnsupportedError
 from sp_attn.comm import tokens
 from sp_attn.integrations.diffusers import internals
-from sp_attn.integrations.diffusers.nested import map_tensors, tensors_in
 from sp_attn.integrations.diffusers.step import Ranks
 from sp_attn.integrations.diffusers.wrapping import uncompiled
+from sp_attn.integrations.nested import map_tensors, tensors_in
 from sp_attn.plan.geometry.placement import Placement
 
 # By a torch function's name: `rule(function, *args, **kwargs)` computes it from this rank's tokens. It returns
