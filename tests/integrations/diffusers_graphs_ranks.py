@@ -79,7 +79,8 @@ def denoised(pipe, device, **arguments):
 
 def test_a_pipelines_images_across_shapes(build, device, counts):
     pipe = tiny.pipeline("flux", build("flux"))
-    pipe.vae = diffusers_vaes.build("AutoencoderKL", shift_factor=0.0).to(device, DTYPE)
+    pipe.vae = diffusers_vaes.tiled("AutoencoderKL")[0].to(device, DTYPE)
+    pipe.vae.register_to_config(shift_factor=0.0)
     pipes = both(pipe)
     for seed, grid in enumerate([(1, 3, 5), (1, 4, 4), (1, 3, 5)]):
         assert_same(*(denoised(each, device, grid=grid, seed=seed, output_type="pt") for each in pipes))

@@ -11,6 +11,7 @@ from transformers import DynamicCache, LogitsProcessorList
 
 from sp_attn import RankMismatchError, UnsupportedError
 from sp_attn.integrations.transformers import parallelize
+from sp_attn.kernels.decode.plain import PlainStep
 from tests import graphs
 from tests.distributed.harness import DTYPE, HEAD_DIM, ON_GPU, RANK, SIZE, needs_ranks, several_ranks
 from tests.integrations import transformers_models as tiny
@@ -23,6 +24,13 @@ WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 def counts():
     with torch.no_grad(), graphs.counted() as counted:
         yield counted
+
+
+@pytest.fixture(autouse=True)
+def sums_over_all_slots(monkeypatch):
+    """As in a capture. Outside one the CPU's kernel leaves out empty slots, which changes the order of its sums."""
+    stock = PlainStep.attend
+    monkeypatch.setattr(PlainStep, "attend", lambda self, cache, q, _: stock(self, cache, q, cache.k.shape[1] - 1))
 
 
 @pytest.fixture
