@@ -32,6 +32,11 @@ def fa3_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, 
     return out, lse
 
 
+def fa3_decode(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """A few queries, with the keys split among the SMs as FA3 sees fit; on a GPU only."""
+    return _fa3_entry()(q, k, v, softmax_scale=q.shape[-1] ** -0.5, num_splits=0)[0]
+
+
 def fa3_packed_forward(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, longest: int, causal: bool) -> Tensor:
     """[tokens, heads, head_dim]; on a GPU only."""
     return _fa3_entry()(

@@ -50,7 +50,9 @@ def both(target, **options):
 
 def called(model, arguments):
     weight = next(model.parameters())
-    return model(**map_tensors(lambda x: x.to(weight if x.is_floating_point() else weight.device, copy=True), arguments))
+    return model(
+        **map_tensors(lambda x: x.to(weight if x.is_floating_point() else weight.device, copy=True), arguments)
+    )
 
 
 def assert_same(got, expected):
@@ -70,7 +72,9 @@ def denoised(pipe, device, **arguments):
     stock_call = type(pipe).__call__
 
     def on_device(self, **given):
-        return stock_call(self, **map_tensors(lambda x: x.to(device, DTYPE if x.is_floating_point() else x.dtype), given))
+        return stock_call(
+            self, **map_tensors(lambda x: x.to(device, DTYPE if x.is_floating_point() else x.dtype), given)
+        )
 
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(type(pipe), "__call__", on_device)
@@ -112,7 +116,9 @@ def test_changed_masks(build, counts):
 def test_the_gate_of_skip_softmax(build, counts, monkeypatch):
     if not ON_GPU:  # the stand-in takes every tensor for the device's, and this one is the host's
         monkeypatch.setattr(Clock, "time", lambda clock, timestep, stock=Clock.time: float(stock(clock, timestep)))
-    models = both(build("wan"), skip_softmax=SkipSoftmax(threshold=1e4, disabled_until_timestep=0.6), backend="reference")
+    models = both(
+        build("wan"), skip_softmax=SkipSoftmax(threshold=1e4, disabled_until_timestep=0.6), backend="reference"
+    )
     arguments = tiny.inputs("wan", (2, 8, 12), batch=1)
     assert_replays_alike(models, *(arguments | {"timestep": torch.tensor([t])} for t in (900, 800, 500, 400, 700)))
     assert counts == {"capture": 2, "replay": 3}

@@ -8,10 +8,10 @@ from itertools import combinations
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, Trainer, TrainingArguments
 
 from benchmarks.parity import latencies, random_model
-from sp_attn.integrations.transformers import parallelize
+from sp_attn.integrations.transformers import chunked_head, parallelize, parallelize_trainer
 from tests.distributed.harness import ON_GPU, RANK
 from tests.integrations.transformers_models import averaged, device, gradients, passed  # noqa: F401
 
@@ -76,7 +76,9 @@ def test_left_padding(show, device):  # noqa: F811
     check_inference(show, "left-padded", contenders(device, ["auto"]), mask)
 
 
-def test_a_training_step(show, device):  # noqa: F811
+@pytest.mark.parametrize("chunk_tokens", [7, PROMPT], ids=["loss in chunks", "whole loss"])
+def test_a_training_step(show, device, monkeypatch, chunk_tokens):  # noqa: F811
+    monkeypatch.setattr(chunked_head, "chunk_tokens", lambda *_: chunk_tokens)
     ids, losses, slopes = IDS[:, : PROMPT + 1].to(device), {}, {}
     for name, model in contenders(device, ["auto"]):
         loss = model.train()(ids, labels=ids).loss
@@ -86,3 +88,33 @@ def test_a_training_step(show, device):  # noqa: F811
     assert_as_accurate(show, "gradients", slopes)
     # One number's error can be near 0 by chance, so the loss is held to a rounding of bf16.
     assert abs(losses["auto"] - losses["fp32"]) <= 2**-9 * losses["fp32"], losses
+
+
+def test_the_trainer_follows_one_process(show, device, tmp_path, monkeypatch):  # noqa: F811
+    """One process is the stock model in a plain loop. All that the model can learn is which 16 tokens occur."""
+    monkeypatch.setattr(chunked_head, "chunk_tokens", lambda *_: 7)
+    if ON_GPU:  # Trainer takes it for the GPU's number, and ranks may share one
+        monkeypatch.setenv("LOCAL_RANK", str(device.index))
+    rows = torch.randint(1, 17, (8, PROMPT), generator=torch.Generator().manual_seed(1))
+    rate, expected = 0.02, []
+    stock = random_model(torch.float32).to(device).train()
+    optimizer = torch.optim.SGD(stock.parameters(), lr=rate)
+    for ids in rows.to(device).split(1):
+        with torch.autocast(device.type, torch.bfloat16):
+            loss = stock(ids, labels=ids).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+
+    settings = {"optim": "sgd", "learning_rate": rate, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    settings |= {"per_device_train_batch_size": 1, "num_train_epochs": 1, "train_sampling_strategy": "sequential"}
+    settings |= {"logging_steps": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True}
+    arguments = TrainingArguments(str(tmp_path), bf16=True, use_cpu=not ON_GPU, **settings)
+    samples = [{"input_ids": ids, "labels": ids} for ids in rows]
+    trainer = parallelize_trainer(Trainer(random_model(torch.float32), arguments, train_dataset=samples))
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    show(f"losses under Trainer: {losses}\nof one process: {expected}")
+    assert expected[-1] < 0.7 * expected[0], "the loss must fall by far more than the tolerance"
+    assert losses == pytest.approx(expected, rel=2**-8)

@@ -31,7 +31,7 @@ def parallelize(
     """Make a language model share each sequence among the ranks of `group`, and return it.
 
     Every rank then passes the same whole batch. `options` are those of `SPAttention` that the model leaves open.
-    `chunked_loss` keeps the loss from holding all logits; by default it is on for a model on the CPU.
+    `chunked_loss` keeps the loss from holding all logits; it is on by default.
     With `cuda_graphs`, the steps that add one token to a cache are replayed from a CUDA graph.
     """
     require_language_model(model)
@@ -67,7 +67,7 @@ def _install(model: Any, decoder: Any, state: State, chunked_loss: bool | None) 
     if model is not decoder:
         _wrap(model, "forward", forward.of_model)
     if model.can_generate():
-        model.loss_function = ShardedLoss(model.loss_function, chunked_loss)
+        model.loss_function = ShardedLoss(model.loss_function, chunked_loss is not False)
         _wrap(model, "generate", generation.generate_in_step)
         _wrap(model, "init_continuous_batching", generation.refuse_continuous_batching)
 

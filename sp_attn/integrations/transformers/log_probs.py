@@ -25,8 +25,7 @@ def token_log_probs(model: nn.Module, input_ids: Tensor, **inputs: Any) -> Tenso
         raise ValueError("token_log_probs takes a parallelized model; call parallelize(model) first")
     if not parallelized.can_generate():
         raise UnsupportedError(f"{type(parallelized).__name__} predicts no next token; use a causal language model")
-    loss = parallelized.loss_function
-    if not isinstance(loss, ShardedLoss):
+    if not isinstance(parallelized.loss_function, ShardedLoss):
         raise UnsupportedError("the model's loss_function was replaced after parallelize; put it back for this call")
     try:
         _check_inputs(input_ids, inputs)
@@ -35,8 +34,7 @@ def token_log_probs(model: nn.Module, input_ids: Tensor, **inputs: Any) -> Tenso
             raise
     # With labels the logits stay on their ranks. With all of them ignored, the model's own loss computes no chunk.
     no_labels = torch.full_like(input_ids, -100)
-    with loss.chunked_by_default():
-        logits = model(input_ids=input_ids, labels=no_labels, return_dict=True, **inputs).logits
+    logits = model(input_ids=input_ids, labels=no_labels, return_dict=True, **inputs).logits
     layout = last_layout(model)
     return layout.gather(chunked_head.log_probs(logits, layout.shard(next_ids(input_ids))))[:, :-1]
 

@@ -1,8 +1,8 @@
 """The single-device loss, from sharded logits."""
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,9 +16,9 @@ from sp_attn.integrations.transformers.step import Step
 class ShardedLoss:
     """The model's `loss_function`. What the model adds to its result, such as a balancing loss, is counted once."""
 
-    def __init__(self, stock: Callable[..., Tensor], chunked: bool | None) -> None:
+    def __init__(self, stock: Callable[..., Tensor], chunked: bool) -> None:
         self.stock = stock
-        self.chunked = chunked  # as given to `parallelize`. None: on a CPU, the only place where chunks have run.
+        self.chunked = chunked
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         step = current()
@@ -40,18 +40,8 @@ class ShardedLoss:
         return step.sum_over_ranks(loss) if step.is_sharded else loss
 
     def wants_chunks(self, step: Step, vocabulary: int) -> bool:
-        device = step.positions.device
-        is_on = device.type == "cpu" if self.chunked is None else self.chunked
-        return is_on and chunked_head.needs_chunks(len(step.valid) * step.positions.shape[-1], vocabulary, device)
-
-    @contextmanager
-    def chunked_by_default(self) -> Iterator[None]:
-        given = self.chunked
-        self.chunked = given is not False
-        try:
-            yield
-        finally:
-            self.chunked = given
+        tokens = len(step.valid) * step.positions.shape[-1]
+        return self.chunked and chunked_head.needs_chunks(tokens, vocabulary, step.positions.device)
 
 
 def deferring_logits(model: Any, step: Step) -> AbstractContextManager[None]:

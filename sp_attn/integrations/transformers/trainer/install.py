@@ -30,8 +30,7 @@ def install(trainer: Any, degree: int | None, options: dict[str, Any]) -> None:
 
     group = node_of(world, degree).handle
     for model in models:
-        defaults = {"chunked_loss": True} if model.can_generate() else {}
-        parallelize(model, group, **{**defaults, **options})
+        parallelize(model, group, **options)
     accelerator = trainer.accelerator
     accelerator.__class__ = GroupedAccelerator  # others hold the object already
     accelerator.sp_attn_degree = degree

@@ -1,0 +1,1 @@
+"""Whole models on a replayed rank, beside one GPU."""

@@ -1,0 +1,3 @@
+from benchmarks.jobs.cli import main
+
+main()
