@@ -93,7 +93,7 @@ def one_step(transformer: Transformer, stage: Stage) -> Iterator[Contender]:
     def step_of(model: Any, compiled: bool) -> Call:
         if compiled:
             model.compile_repeated_blocks(dynamic=False)
-        return partial(torch.no_grad()(model), **inputs)
+        return partial(torch.no_grad()(model), **inputs, return_dict=False)
 
     def stock_steps(name: str, model: Any, compiled: bool) -> Iterator[Contender]:
         step = step_of(model, compiled)
