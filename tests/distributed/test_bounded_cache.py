@@ -166,9 +166,12 @@ def test_a_call_that_would_see_a_freed_token_is_refused(device, capacity):
         fitting(*ones(device), Layout.replicated(1), cache=cache)
 
 
+on_cpu = pytest.mark.skipif(ON_GPU, reason="the cache's bookkeeping is the same on every device")
+
+
 @needs_ranks(2)
 @pytest.mark.parametrize("capacity", [None, 64])
-@pytest.mark.parametrize("tokens", [25, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tokens", [25, pytest.param(1, marks=[pytest.mark.slow, on_cpu])])
 def test_a_windows_memory_stays_flat_over_10_000_tokens(device, capacity, tokens):
     attention, cache = SPAttention(window_size=(64, 0), check=False), ShardedKVCache(capacity=capacity, keep_last=64)
     layout, x, sizes = Layout.replicated(tokens), ones(device, tokens), []
