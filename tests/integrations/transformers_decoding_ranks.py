@@ -94,7 +94,13 @@ def test_a_cache_that_outgrows_its_capacity(build, counts, monkeypatch):
 
 
 def test_a_window_that_rolls(build):
-    assert_generate_alike(three_ways(build("Gemma2")), **left_padded(70, 45), max_new_tokens=12)
+    def logits(model):
+        found, prompt = [], {name: x.to(model.device) for name, x in left_padded(70, 45).items()}
+        model.register_forward_hook(lambda _, __, outputs: found.append(outputs.logits[:, -1]))
+        model.generate(**prompt, max_new_tokens=12)
+        return found
+
+    assert_alike(*map(logits, three_ways(build("Gemma2"))))
 
 
 def test_a_loop_of_ones_own_with_changes_between_its_steps(build, counts):
@@ -153,38 +159,47 @@ def test_a_step_of_ones_own_reads_nothing_without_the_check(build):
     assert cache.get_seq_length() == 11
 
 
+def caches_of_each_forward(model):
+    """generate() frees tokens only in a cache that it does not hand out."""
+    caches = []
+    model.register_forward_hook(lambda _, __, outputs: caches.append(cache_of(outputs)))
+    return caches
+
+
 @pytest.mark.parametrize("length", [80, pytest.param(10_000, marks=needs_ranks(1))])
 def test_a_window_layers_memory_stays_flat(build, length):
-    model, cache, sizes = parallelize(build("Gemma2"), cuda_graphs=ON_GPU), DynamicCache(), []
+    model, sizes = parallelize(build("Gemma2"), cuda_graphs=ON_GPU), []
+    caches = caches_of_each_forward(model)
 
     def note(ids, scores):
-        sizes.append([layer.nbytes for layer in cache.layers])
+        sizes.append([layer.nbytes for layer in caches[0].layers])
         return scores
 
-    settings = {"max_new_tokens": length, "logits_processor": LogitsProcessorList([note]), **passed(model, cache)}
-    generated(model, input_ids=tokens(1, 400), **settings)
+    model.generate(tokens(1, 400).to(model.device), max_new_tokens=length, logits_processor=LogitsProcessorList([note]))
     windowed, full = zip(*sizes[1:], strict=True)
-    assert cache.get_seq_length() == 399 + length
+    assert caches[0].get_seq_length() == 399 + length
     assert len(set(windowed)) == 1 and windowed[0] < full[0] / 4
 
 
-def test_a_cache_from_a_forward_keeps_all_tokens_for_cropping(build):
-    def logits(model):
-        ids = tokens(1, 60).to(model.device)
-        cache = cache_of(model(ids[:, :59]))
-        generated(model, input_ids=ids, **passed(model, cache))
-        cache.crop(10 - cache.get_seq_length())
-        return model(ids[:, 10:11], **passed(model, cache)).logits, model(ids[:, :11]).logits[:, 10:]
-
-    tolerance = 0.1 if ON_GPU else 1e-4
-    torch.testing.assert_close(*logits(parallelize(build("Mistral"))), rtol=0, atol=tolerance)
+@pytest.mark.parametrize("is_passed_in", [False, True])
+def test_a_cache_that_the_caller_holds_keeps_all_tokens_for_cropping(build, is_passed_in):
+    model, cache = parallelize(build("Mistral")), DynamicCache()
+    ids = tokens(1, 60).to(model.device)
+    if is_passed_in:
+        model.generate(ids, max_new_tokens=3, **passed(model, cache))
+    else:
+        cache = cache_of(generated(model, input_ids=ids))
+    cache.crop(10 - cache.get_seq_length())
+    got, expected = model(ids[:, 10:11], **passed(model, cache)).logits, model(ids[:, :11]).logits[:, 10:]
+    torch.testing.assert_close(got, expected, rtol=0, atol=0.1 if ON_GPU else 1e-4)
 
 
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 def test_a_crop_back_to_freed_tokens_is_refused(build, cuda_graphs):
     model = parallelize(build("Mistral"), cuda_graphs=cuda_graphs)
-    outputs = generated(model, input_ids=tokens(1, 60))
-    cache, token = cache_of(outputs), outputs.sequences[:, -1:]
+    caches = caches_of_each_forward(model)
+    token = model.generate(tokens(1, 60).to(model.device), max_new_tokens=5)[:, -1:]
+    cache = caches[0]
     cache.crop(-32)
     assert model(token, **passed(model, cache)).logits.isfinite().all()
     cache.crop(-2)

@@ -12,14 +12,14 @@ from sp_attn import Layout
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.graphs.refusals import refuse
 from sp_attn.integrations.transformers.cache import MASK_HAS_CHANGED
-from sp_attn.integrations.transformers.inputs import by_name
+from sp_attn.integrations.transformers.inputs import CACHE_NAMES, by_name
 
 _SETTLED = "_sp_attn_settled"
 _PROMPTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask")
 # With any of these, tokens may be cropped off the cache again, and there is no telling how many.
 _CROPPING = (
     *("assistant_model", "assistant_early_exit", "is_assistant", "prompt_lookup_num_tokens", "use_mtp"),
-    "custom_generate",
+    *("custom_generate", "return_dict_in_generate", *CACHE_NAMES),  # the caller holds the cache
 )
 
 
