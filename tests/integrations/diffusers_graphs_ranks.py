@@ -68,34 +68,21 @@ def assert_replays_alike(models, *calls):
     return got
 
 
-def denoised(pipe, device, **arguments):
-    stock_call = type(pipe).__call__
-
-    def on_device(self, **given):
-        return stock_call(
-            self, **map_tensors(lambda x: x.to(device, DTYPE if x.is_floating_point() else x.dtype), given)
-        )
-
-    with pytest.MonkeyPatch.context() as patches:
-        patches.setattr(type(pipe), "__call__", on_device)
-        return tiny.denoise(pipe, steps=3, **arguments)
-
-
 def test_a_pipelines_images_across_shapes(build, device, counts):
     pipe = tiny.pipeline("flux", build("flux"))
     pipe.vae = diffusers_vaes.tiled("AutoencoderKL")[0].to(device, DTYPE)
     pipe.vae.register_to_config(shift_factor=0.0)
     pipes = both(pipe)
     for seed, grid in enumerate([(1, 3, 5), (1, 4, 4), (1, 3, 5)]):
-        assert_same(*(denoised(each, device, grid=grid, seed=seed, output_type="pt") for each in pipes))
+        assert_same(*(tiny.denoise(each, steps=3, grid=grid, seed=seed, output_type="pt") for each in pipes))
     assert counts == {"capture": 2, "replay": 7}
     _KEPT.append(pipes)  # NCCL would never end if its group were destroyed before their graphs
 
 
 @needs_ranks(2, 4)
-def test_guidance_on_two_halves(build, device, counts):
+def test_guidance_on_two_halves(build, counts):
     pipes = (parallelize(tiny.pipeline("wan", build("wan")), guidance_degree=2, cuda_graphs=on) for on in (True, False))
-    assert_same(*(denoised(pipe, device) for pipe in pipes))
+    assert_same(*(tiny.denoise(pipe, steps=3) for pipe in pipes))
     assert counts == {"capture": 1, "replay": 2}
 
 

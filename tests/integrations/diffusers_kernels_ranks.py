@@ -4,6 +4,7 @@ import copy
 from contextlib import contextmanager
 from unittest import mock
 
+import diffusers
 import pytest
 import torch
 
@@ -11,7 +12,9 @@ from sp_attn import SkipSoftmax, VideoSparse
 from sp_attn.backends.fa3 import Fa3Kernel
 from sp_attn.backends.select import ALL_BACKENDS, installed
 from sp_attn.integrations.diffusers import parallelize
+from tests.distributed.harness import SIZE
 from tests.integrations import diffusers_models as tiny
+from tests.integrations import diffusers_vaes
 
 ON_GPU = torch.cuda.is_available()
 WIDE_HEADS = {"num_attention_heads": 4, "attention_head_dim": 128, "num_layers": 1}
@@ -117,3 +120,21 @@ def test_wan_with_video_sparse_attention(device):
         expected = first_attention(native, arguments)
     assert relative_error("sparse, against the definition", got, expected) < 0.01
     assert relative_error("sparse, against dense", got, first_attention(native, arguments)) > 0.1
+
+
+@pytest.mark.parametrize("guidance_degree", [1] if SIZE % 2 else [1, 2])
+def test_a_pipeline_with_a_step_cache_and_tiles(device, guidance_degree):
+    """The cache skips the second block at every step but the first, by a margin that bf16 cannot upset."""
+    model = tiny.build("wan", **WIDE_HEADS | {"num_layers": 2}).to(device, torch.bfloat16)
+    stock = tiny.pipeline("wan", model)
+    vae, latents = diffusers_vaes.tiled("AutoencoderKLWan")
+    stock.vae, latents = vae.to(device), latents.to(device)
+    pipe, calls = parallelize(copy.deepcopy(stock), guidance_degree=guidance_degree), []
+    pipe.transformer.blocks[1].ffn.register_forward_hook(lambda *_: calls.append(None))
+    for each in (stock, pipe):
+        each.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=100.0))
+    expected, got = (tiny.denoise(each) for each in (stock, pipe))
+    pixels = pipe.vae.decode(latents).sample
+    assert (got - expected).norm() < 1e-2 * expected.norm()
+    assert len(calls) == 2 // guidance_degree
+    assert torch.equal(pixels, stock.vae.decode(latents).sample)

@@ -163,6 +163,10 @@ def denoise(pipe, grid=(1, 3, 5), steps=4, seed=0, output_type="latent", **argum
         arguments["pooled_prompt_embeds"] = draw(1, 8)
     else:
         arguments["prompt_embeds_mask"] = text_mask("xx.xx..")
+    weight = next(pipe.transformer.parameters())
+    for name, x in arguments.items():
+        if torch.is_tensor(x) and weight.is_cuda:
+            arguments[name] = x.to(weight if x.is_floating_point() else weight.device)
     generator = torch.Generator().manual_seed(seed)
     return pipe(**arguments, num_inference_steps=steps, generator=generator, output_type=output_type)[0]
 
