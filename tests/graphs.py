@@ -29,6 +29,8 @@ class _NoReads(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function.__name__ in _READS:
             raise RuntimeError(f"{function.__name__} would wait for the device")
+        if function in (torch.tensor, torch.as_tensor) and StandIn.capturing and (kwargs or {}).get("device"):
+            raise RuntimeError(f"{function.__name__} would copy to the device")
         return function(*args, **kwargs or {})
 
 
@@ -69,6 +71,9 @@ class StandIn(TorchDispatchMode):
         if not changes_a_view:
             self.steps.append((function, args, kwargs, made, dict(operator._EAGER)))
         return result
+
+    def reset(self):
+        self.steps = None
 
     def pool(self):
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from sp_attn import Layout, ShardedKVCache, SPAttention
 from sp_attn.bench.instruments import Call
 
 _HEADS, _KV_HEADS, _HEAD_DIM = 32, 8, 128
-_LAYERS = 4  # each with a cache of its own, so that none is found in the GPU's L2 cache
+_LAYERS = 3  # each with a cache of its own, so that none is found in the GPU's L2 cache
 _SPARE_TOKENS = 8192  # for the steps that are timed
+_STEPS_OF_A_CAPTURE = 2
 _TINY_TOKENS = 64
 
 
@@ -31,11 +33,13 @@ def one_layer(tokens: int, stage: Stage) -> Iterator[Contender]:
         yield Contender("eager", name, build(stage, tokens, layers), layers)
         if capture:  # on other caches, since eager calls wait for the device once their cache has been captured
             step = build(stage, tokens, layers)
-            yield Contender("CUDA graphs", name, partial(_replay, capture(step), step), layers)
+            yield Contender("CUDA graphs", name, partial(_replay, capture(step), step, count(1)), layers)
 
 
-def _replay(graph: Call, _captured: Call) -> None:
-    """A graph does not keep alive the tensors that it reads."""
+def _replay(graph: Call, _captured: Call, replays: Iterator[int]) -> None:
+    """A graph does not keep alive the tensors that it reads, and does no work on a full cache."""
+    if next(replays) > _SPARE_TOKENS - _STEPS_OF_A_CAPTURE:
+        raise RuntimeError("the caches are full; pass fewer --rounds")
     graph()
 
 

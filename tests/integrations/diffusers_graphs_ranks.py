@@ -213,7 +213,7 @@ def read_a_value(model):
         def forward(self, x):
             return x / x.abs().max().item()
 
-    model.condition_embedder.act_fn = Reading()
+    model.proj_out = torch.nn.Sequential(Reading(), model.proj_out)
 
 
 REFUSED = {
@@ -223,7 +223,7 @@ REFUSED = {
     r"the hook .* on blocks\.0": lambda model: model.blocks[0].register_forward_hook(lambda *_: None),
     "compiled whole": lambda model: model.compile(backend="eager"),
     r"changes itself in each forward \(proj_out\.1\.calls\)": count_calls,
-    r"act_fn \(Reading\), which fails in a capture": read_a_value,
+    r"proj_out\.0 \(Reading\), which fails in a capture": read_a_value,
 }
 
 
@@ -232,8 +232,9 @@ def test_what_cannot_be_replayed_is_refused(build, device, cause):
     model = parallelize(build("wan"), cuda_graphs=True)
     arguments = map_tensors(lambda x: x.to(device, DTYPE), tiny.inputs("wan"))
     REFUSED[cause](model)
-    with pytest.raises(UnsupportedError, match=cause):
+    with pytest.raises(UnsupportedError, match=cause) as refusal:
         model(**arguments)
+    _KEPT.append(refusal)  # its traceback must hold no live graph, or NCCL would never end
 
 
 def test_a_plan_of_ones_own_is_refused():

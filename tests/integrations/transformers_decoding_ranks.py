@@ -103,6 +103,19 @@ def test_a_window_that_rolls(build):
     assert_alike(*map(logits, three_ways(build("Gemma2"))))
 
 
+def test_a_model_that_changes_inside_generate(build, counts):
+    def logits(model):
+        def change(ids, scores):
+            model.model.layers[0].self_attn.scaling = 0.5 if ids.shape[1] > 11 else 0.1
+            return scores
+
+        settings = {"max_new_tokens": 7, "logits_processor": LogitsProcessorList([change])}
+        return list(generated(model, input_ids=tokens(1, 9), **settings).logits)
+
+    assert_alike(*map(logits, three_ways(build())))
+    assert counts == {"capture": 2, "replay": 4}
+
+
 def test_a_loop_of_ones_own_with_changes_between_its_steps(build, counts):
     def logits(model):
         ids = tokens(2, 400).to(model.device)

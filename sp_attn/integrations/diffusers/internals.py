@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from sp_attn.integrations.diffusers.families import Cut, Join
+from sp_attn.support.devices import is_capturing
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 _FLEX_BACKENDS = ("flex", "_native_flex")
@@ -176,3 +177,15 @@ def positional_names(module: nn.Module) -> tuple[str, ...]:
     """Read from the class, since diffusers' hooks and accelerate's replace the instance's `forward`."""
     parameters = list(inspect.signature(type(unwrapped(module)).forward).parameters.values())[1:]
     return tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+def capturable_text_lengths() -> AbstractContextManager[Any]:
+    """QwenImage copies a number to the GPU, which a capture forbids, to find lengths that it then discards."""
+    from diffusers.models.transformers import transformer_qwenimage as qwen
+
+    stock = qwen.compute_text_seq_len_from_mask
+
+    def lengths(text: torch.Tensor, mask: torch.Tensor | None) -> Any:
+        return (text.shape[1], None, mask.bool()) if mask is not None and is_capturing(text) else stock(text, mask)
+
+    return mock.patch.object(qwen, "compute_text_seq_len_from_mask", lengths)

@@ -9,6 +9,7 @@ from torch import nn
 from sp_attn import SkipSoftmax
 from sp_attn.integrations.diffusers.caches import PATCHED_FORWARD, Cache
 from sp_attn.integrations.diffusers.families import Family, Way
+from sp_attn.integrations.diffusers.internals import capturable_text_lengths
 from sp_attn.integrations.diffusers.step import CurrentStep
 from sp_attn.integrations.diffusers.tracking.tensor import whole
 from sp_attn.integrations.diffusers.wrapping import Around, uncompiled
@@ -56,7 +57,8 @@ class Replaying:
             refuse("a model that is compiled whole", "Compile its blocks with model.compile_repeated_blocks()")
 
         def forward(given: dict[str, Any]) -> Any:
-            return map_tensors(whole, stock(*given["args"], **given["kwargs"]))
+            with capturable_text_lengths():
+                return map_tensors(whole, stock(*given["args"], **given["kwargs"]))
 
         # A rank's part of the inputs may have one shape for several lengths of the whole.
         layouts = tuple(step.streams.used)

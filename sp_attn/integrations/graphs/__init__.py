@@ -42,6 +42,8 @@ class Graphs:
         return vars(Graphs(self._model, self._check))
 
     def forget(self) -> None:
+        for captured in self._captured.values():
+            captured.graph.reset()  # a traceback may still hold it
         self._captured.clear()
         self._pool, self._snapshot = Pool(), None
 
@@ -79,12 +81,15 @@ class Graphs:
         result = map_tensors(torch.clone, run())  # an output may be one of the inputs
         self._forget_if_changed()  # the model may have replaced a table that an earlier graph reads
         snapshot = self._snapshot = self._snapshot or Snapshot(self._model)
+        graph = None
         try:
             with self._check.step(always=True):
                 with refusals.naming_the_module(self._model):
                     graph, outputs = self._pool.capture(run, device_of(inputs))
                 refusals.refuse_change(snapshot.first_change())
         except BaseException:
+            if graph is not None:
+                graph.reset()
             self.forget()
             raise
         self._captured[key] = _Captured(graph, list(tensors_in(kept)), outputs)

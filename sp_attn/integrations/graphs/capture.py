@@ -27,6 +27,9 @@ class Pool:
         try:
             with _without_garbage_collection(), capturing(graph, self._handle, device):
                 outputs = function()
+        except BaseException:
+            graph.reset()  # a traceback keeps the object, and NCCL would wait for its transfers when its group ends
+            raise
         finally:
             torch.clear_autocast_cache()
         self._handle = graph.pool()

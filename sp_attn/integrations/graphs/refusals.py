@@ -81,4 +81,7 @@ def naming_the_module(model: nn.Module) -> Iterator[None]:
         owners = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
         name = next((names[owner] for owner in reversed(owners) if owner in names), "")
         cause = str(error).partition("\n")[0]
-        refuse(f"{described(model, name)}, which fails in a capture ({cause})", "Keep its values on the GPU")
+        refuse(
+            f"{described(model, name)}, which fails in a capture ({cause})",
+            "Change it to copy nothing between the host and the GPU",
+        )

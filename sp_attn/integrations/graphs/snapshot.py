@@ -18,6 +18,7 @@ _FOLLOWED_OBJECTS = ("processor", "config")  # attributes that are no modules, a
 class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         self._containers: list[Collection[Any]] = []  # live views, so that one pass in C reads them all again
+        self._empty: list[Collection[Any]] = []  # most are, such as a module's tables of hooks
         self._names: list[str] = []  # of each value
         self._followed: set[int] = set()
         for name, module in model.named_modules():
@@ -34,7 +35,7 @@ class Snapshot:
 
     def first_change(self) -> str | None:
         """Its name, if there is one."""
-        if list(map(len, self._containers)) != self._lengths:
+        if any(self._empty) or list(map(len, self._containers)) != self._lengths:
             return "an attribute, a layer or a hook that was added or removed"
         values = list(chain.from_iterable(self._containers))
         for index in compress(count(), map(is_not, values, self._values)):
@@ -47,6 +48,9 @@ class Snapshot:
         if not isinstance(container, dict | list | set) or id(container) in self._followed:
             return
         self._followed.add(id(container))
+        if not container:
+            self._empty.append(container)
+            return
         items = list(container.items() if isinstance(container, dict) else enumerate(container))
         self._containers.append(container.values() if isinstance(container, dict) else container)
         self._names += [f"{name}.{key}" for key, _ in items]

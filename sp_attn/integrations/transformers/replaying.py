@@ -17,7 +17,6 @@ class DecodeGraphs:
         self._graphs = Graphs(decoder, step.state.check)
         self._buffers: list[ref] = []  # weak, so that a cache that moves or is reset frees them
         self._length = 0  # of the cache, after the latest step
-        self._admitted_in: Any = None  # a generate(), inside which the model does not change
 
     def run(self, layers: Callable[[Inputs], Any], inputs: Inputs, step: Step) -> Any:
         held = step.reserved_buffers()
@@ -25,11 +24,8 @@ class DecodeGraphs:
         may_see_freed = step.past < self._length and any(buffers.freed for buffers in held)
         if may_see_freed or not self._writes_to(held):
             self._graphs.forget()
-            self._admitted_in = None
-        if step.generation is None or step.generation is not self._admitted_in:
-            with step.state.check.step():
-                self._graphs.admit(inputs)
-            self._admitted_in = step.generation
+        with step.state.check.step():
+            self._graphs.admit(inputs)
 
         def run_again(given: Inputs) -> Any:
             step.restart(given["attention_mask"])
