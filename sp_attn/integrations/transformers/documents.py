@@ -44,10 +44,10 @@ def joined_boundaries(starts: Tensor) -> list[int]:
     return [*starts.flatten().nonzero().flatten().tolist(), starts.numel()]
 
 
-def deal(starts: Tensor, group: GroupRef, is_decoding: bool) -> Deal:
+def deal(starts: Tensor, group: GroupRef, is_decoding: bool, fewest_tokens: int) -> Deal:
     (batch, length), ranks = starts.shape, group.resolve()
-    # Models cannot run on no tokens, so a sequence shorter than the group runs whole on every rank.
-    is_sharded = length >= max(ranks.size, 2) and not is_decoding
+    # A sequence that would leave a rank fewer tokens than the model needs runs whole on every rank.
+    is_sharded = length >= max(ranks.size * fewest_tokens, 2) and not is_decoding
     layout = (Layout.zigzag if is_sharded else Layout.replicated)(length, group.group)
     if length == 1 or not starts.any():
         return Deal(layout, is_sharded)
@@ -55,6 +55,6 @@ def deal(starts: Tensor, group: GroupRef, is_decoding: bool) -> Deal:
         return Deal(layout, is_sharded, joined_boundaries(starts), Layout.concat(*[layout] * batch))
     cu_seqlens = joined_boundaries(starts[:1])
     balanced = Layout.balanced(cu_seqlens, group.group)
-    if is_sharded and all(placement_in(balanced, ranks, "layout").local_lengths):
+    if is_sharded and min(placement_in(balanced, ranks, "layout").local_lengths) >= fewest_tokens:
         layout = balanced
     return Deal(layout, is_sharded, cu_seqlens)

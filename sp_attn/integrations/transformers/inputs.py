@@ -16,7 +16,7 @@ from sp_attn.integrations.transformers.parts import arguments_of
 Inputs = dict[str, Any]  # a forward's arguments, by name
 CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output's field; releases have either or both
 PER_TOKEN = ("token_type_ids", "per_layer_inputs")  # further arguments that are [batch, tokens, ...]
-_FOLLOWED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", *PER_TOKEN}
+_FOLLOWED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", "seq_idx", *PER_TOKEN}
 
 
 def by_name(function: Callable[..., Any], args: tuple, kwargs: Inputs) -> Inputs:
@@ -111,11 +111,13 @@ def text_positions(positions: Tensor) -> Tensor:
 
 
 def check_stated_documents(inputs: Inputs, starts: Tensor) -> None:
-    """Flash attention would follow these arguments, and we follow position_ids."""
+    """Flash attention and the recurrent kernels would follow these arguments, and we follow position_ids."""
     for name in ("cu_seq_lens_q", "cu_seq_lens_k"):
         # TRL pads the boundaries by repeating the last one.
         if inputs.get(name) is not None and inputs[name].unique_consecutive().tolist() != joined_boundaries(starts):
             raise ValueError(f"{name} marks other documents than position_ids; restart position_ids at each document")
+    if inputs.get("seq_idx") is not None and not torch.equal(inputs["seq_idx"].cpu().diff() != 0, starts[:, 1:]):
+        raise ValueError("seq_idx marks other documents than position_ids; restart position_ids at each document")
 
 
 def check_ids(name: str, ids: Tensor, count: int) -> None:

@@ -17,7 +17,7 @@ from sp_attn.integrations import comparison
 from sp_attn.integrations.step_check import autocast_dtype
 from sp_attn.integrations.token_mixing import adapted_rows
 from sp_attn.integrations.transformers import positions
-from sp_attn.integrations.transformers.current import Trial, running
+from sp_attn.integrations.transformers.current import Trial, is_handled, running
 from sp_attn.integrations.transformers.patterns import Pattern
 
 _ROWS = 4
@@ -37,6 +37,12 @@ class Findings(NamedTuple):
     numbering: positions.Numbering | None = None
     position_limit: int | None = None
     forgets_at: int | None = None  # cached tokens, from which the stock cache drops some that a mask still shows
+    is_recurrent: bool = False  # it has recurrent layers or convolutions
+
+    @property
+    def fewest_tokens(self) -> int:
+        """Of a shard. A recurrent layer takes a lone token for a decoded one, and does not ask if it is padding."""
+        return 2 if self.is_recurrent else 1
 
 
 class Sample:
@@ -148,6 +154,7 @@ def _probe_once(decoder: Any, stock: Any, sample: Sample, prefix: str) -> Findin
         forgets_at=_window_of_the_cache_alone(decoder, cache_layers, [pattern for _, pattern in probe.attention_calls]),
         children=tuple(dict.fromkeys(site.name.partition(".")[0] for site in trace if site.name)),
         numbering=numbering,
+        is_recurrent=any(map(is_handled, decoder.modules())),
         position_limit=positions.table_length(decoder),
     )
     try:

@@ -1,5 +1,6 @@
 """One forward: what the ranks agree on before it, and what its layers need to know."""
 
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +39,7 @@ class Step:
         """Collective. `model` is the decoder itself if that was called on its own."""
         self.state: State = decoder._sp_attn_state
         self._findings = findings
+        self._tables: dict[Hashable, Any] = {}
         self._cache_layers = iter(findings.cache_layers)
         config = decoder.config.get_text_config()
         layers = max((config.num_hidden_layers - 1, *findings.cache_layers)) + 1
@@ -81,7 +83,7 @@ class Step:
             jumps_count=is_causal and not stock_caches,
         )
         checks.check_stated_documents(inputs, self.starts)
-        deal = documents.deal(self.starts, self.state.group, self.is_decoding)
+        deal = documents.deal(self.starts, self.state.group, self.is_decoding, self._findings.fewest_tokens)
         self.layout, self.is_sharded, self.cu_seqlens, self.joined_layout = deal
         self.is_split = self.is_sharded and self.state.group.resolve().size > 1
         self._choose_cache(inputs, stock_caches, gradients, layers)
@@ -178,6 +180,13 @@ class Step:
     def indices(self) -> Tensor:
         """Of this rank's tokens, counted from the first cached one."""
         return self.layout.positions() + self.past
+
+    def table(self, make: Callable[..., Any], *arguments: Hashable) -> Any:
+        """`make(self, *arguments)`, computed for the first layer that asks."""
+        key = make, arguments
+        if key not in self._tables:
+            self._tables[key] = make(self, *arguments)
+        return self._tables[key]
 
     def next_cache(self, window: int | None) -> ShardedKVCache:
         """That of this forward's next call of attention, which sees at most `window` earlier tokens."""
