@@ -1,7 +1,7 @@
 """`ShardedKVCache`: one layer's keys and values, spread over the ranks."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +13,7 @@ from sp_attn.cache_storage.growing import Contents, Owner
 from sp_attn.cache_storage.reserved import Reserved
 from sp_attn.comm.group import Group, GroupLike, GroupRef
 from sp_attn.layout import require_same_ranks
+from sp_attn.plan.geometry.placement import Placement
 from sp_attn.plan.retention import ALL, Retention
 from sp_attn.support.checks import integer, integers
 from sp_attn.support.limits import Limit
@@ -220,3 +221,36 @@ def commit(cache: ShardedKVCache, contents: Contents) -> None:
     """End a call on a cache without a capacity. `contents` has the cached and the new tokens."""
     cache._contents = growing.without_old_tokens(contents, cache._retention)
     cache._is_freshly_loaded = False
+
+
+def append(
+    cache: ShardedKVCache, group: Group, arriving: Placement, k: Tensor, v: Tensor, key_mask: Tensor | None
+) -> None:
+    """Add tokens without attending to them. Collective. `key_mask` is [batch, keys]."""
+    held = cache._contents
+    if key_mask is None and held is not None and held.mask_heads:
+        key_mask = k.new_ones(k.shape[:2], dtype=torch.bool)
+    new_tokens = k, v, None if key_mask is None else key_mask.unsqueeze(1)
+    if cache._retention.capacity is None:
+        commit(cache, growing.appended(None if held is None else held.in_order(), group, arriving, *new_tokens))
+    else:
+        reserve(cache, group, k, v).append(group, arriving, *new_tokens)
+
+
+def take_back(cache: ShardedKVCache, tokens: int) -> None:
+    """Undo the latest call on a cache that frees no tokens. Unlike `crop`, a CUDA graph can replay it."""
+    if isinstance(cache._contents, Reserved):
+        cache._contents.take_back(tokens)
+    else:
+        cache.crop(cache.seq_len - tokens)
+
+
+def view(cache: ShardedKVCache, group: Group, change: Callable[[Contents], Contents]) -> ShardedKVCache:
+    """For one call: the tokens of a filled cache in other buffers. What the call appends does not show in `cache`."""
+    cache_signature(cache, group)
+    assert cache._contents is not None
+    twin = object.__new__(ShardedKVCache)
+    vars(twin).update(vars(cache))
+    twin._retention = cache._retention._replace(capacity=None)
+    twin._contents = change(cache._contents.in_order())
+    return twin

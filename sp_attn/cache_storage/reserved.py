@@ -121,6 +121,12 @@ class Reserved:
         self.is_captured = self._replays_unseen = False
         self.note_step(new_tokens)
 
+    def take_back(self, tokens: int) -> None:
+        with torch.inference_mode():
+            self.on_device.counts[SEQ_LEN].sub_(tokens)
+        if not is_capturing(self.k):  # the host does not count a captured step either
+            self._seq_len -= tokens
+
     def cropped(self, seq_len: int, freed: int) -> Self:
         self._set_counts(seq_len, freed)
         return self

@@ -4,6 +4,7 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
+from enum import Enum
 from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
@@ -12,7 +13,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from sp_attn.comm import registry
 from sp_attn.comm.mesh import NAME_PREFIX, Flattened, Mesh, mesh_named, mesh_of
 
-GroupLike = dist.ProcessGroup | DeviceMesh | Mesh | None
+
+class Alone(Enum):
+    """In place of a group, for work that a rank does by itself inside a larger job."""
+
+    RANK = "<this rank alone>"
+
+
+GroupLike = dist.ProcessGroup | DeviceMesh | Mesh | Alone | None
 
 
 class Group(NamedTuple):
@@ -70,7 +78,7 @@ class GroupRef:
     """A user's `group` argument. Copies share it, since process groups cannot be copied."""
 
     group: GroupLike
-    handle: dist.ProcessGroup | Mesh | None = field(init=False, compare=False)  # None: the default group when used
+    handle: dist.ProcessGroup | Mesh | Alone | None = field(init=False, compare=False)  # None: the default when used
     name: str = field(init=False, compare=False)  # what a compiled graph holds in place of the group
 
     def __post_init__(self) -> None:
@@ -79,7 +87,7 @@ class GroupRef:
             handle = _handle_of(handle)
         elif isinstance(handle, int) and handle == _OUTSIDE:
             handle = _OUTSIDE
-        elif not (handle is None or isinstance(handle, dist.ProcessGroup | Mesh)):
+        elif not (handle is None or isinstance(handle, dist.ProcessGroup | Mesh | Alone)):
             raise TypeError(f"group must be a ProcessGroup, a 1-D or 2-D DeviceMesh, or None; got {handle!r}")
         vars(self).update(handle=handle, name=_name_of(handle))
 
@@ -103,6 +111,8 @@ class GroupRef:
                 return _alone()
         elif handle is _OUTSIDE:
             raise ValueError("this rank is not a member of `group`; only its members may use it")
+        elif isinstance(handle, Alone):
+            return _ALONE
         elif isinstance(handle, Mesh):
             return Group(handle.members, handle.rank, handle.size, handle)
         return Group(handle, handle.rank(), handle.size())
@@ -119,7 +129,9 @@ def _handle_of(mesh: DeviceMesh) -> dist.ProcessGroup | Mesh:
     return mesh.get_group() if mesh.ndim == 1 else mesh_of(tuple(mesh.mesh.flatten().tolist()), mesh.get_group(1))
 
 
-def _name_of(handle: dist.ProcessGroup | Mesh | None) -> str:
+def _name_of(handle: dist.ProcessGroup | Mesh | Alone | None) -> str:
+    if isinstance(handle, Alone):
+        return handle.value
     if isinstance(handle, Mesh):
         return handle.name
     if handle is None or handle is _OUTSIDE:
@@ -129,8 +141,10 @@ def _name_of(handle: dist.ProcessGroup | Mesh | None) -> str:
     return _NO_NAME
 
 
-def group_named(name: Any) -> dist.ProcessGroup | Mesh | None:
+def group_named(name: Any) -> dist.ProcessGroup | Mesh | Alone | None:
     """The inverse of `GroupRef.name`."""
+    if name == Alone.RANK.value:
+        return Alone.RANK
     if name == _NO_NAME:
         raise ValueError("torch.compile needs a group made by dist.new_group or a DeviceMesh; this one has no name")
     if name in (_DEFAULT_NAME, _OUTSIDE_NAME):

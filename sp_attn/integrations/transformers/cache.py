@@ -8,11 +8,12 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, DynamicCache
 
 from sp_attn import ShardedKVCache, kv_cache
-from sp_attn.comm.group import GroupLike
+from sp_attn.comm.group import Group, GroupLike
 from sp_attn.errors import UnsupportedError
 from sp_attn.plan.retention import MOST_STEP_TOKENS
 
 _LEAST_SPARE_TOKENS = 256
+STATES_CANNOT_GO_BACK = "a cache cannot drop its last tokens once they have gone into a recurrent layer's state"
 MASK_HAS_CHANGED = (
     "attention_mask differs on the cached tokens from the mask that they were cached with, which the cache keeps. "
     "Pass the earlier mask, extended by the new tokens."
@@ -24,8 +25,11 @@ class ShardedLayer(CacheLayerMixin):
 
     __module__ = "sp_attn.integrations.transformers"  # a stored cache names its classes, and this path is public
     is_sliding = False
-    is_croppable = True
     supports_early_init = False
+    # Of all recurrent layers, in the order of their kernel calls: this rank's heads of each state, and each
+    # convolution's last inputs. The first layer holds them, so that it refuses a crop before another has made it.
+    states: tuple[Tensor, ...] = ()
+    states_owner: tuple[int, int] | None = None  # the rank, and how many there are
 
     def __init__(self, group: GroupLike, is_usable: bool = True) -> None:
         super().__init__()
@@ -38,7 +42,11 @@ class ShardedLayer(CacheLayerMixin):
     @property
     def nbytes(self) -> int:
         """On this rank."""
-        return self.shards.nbytes
+        return self.shards.nbytes + sum(state.untyped_storage().nbytes() for state in self.states)
+
+    @property
+    def is_croppable(self) -> bool:  # type: ignore[override]
+        return not self.states
 
     def get_seq_length(self) -> int:
         if not self.is_usable:
@@ -46,7 +54,7 @@ class ShardedLayer(CacheLayerMixin):
                 "this cache was not filled, because its forward had gradients, labels or packed documents. For a "
                 "cache to continue from, run one document a row under torch.no_grad(), with use_cache=True."
             )
-        return self.shards.seq_len
+        return self.shards.seq_len or (0 if self.valid is None else self.valid.shape[1])  # it may have no attention
 
     def keep_one_window(self, group: GroupLike, window: int) -> None:
         """Of an empty layer. A few more tokens stay, so that the last ones can be cropped off."""
@@ -77,6 +85,7 @@ class ShardedLayer(CacheLayerMixin):
     def reset(self) -> None:
         self.shards.reset()
         self.valid = None
+        self.states = ()
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove > 0:  # it has meant both a length to keep and an error, by version
@@ -87,12 +96,15 @@ class ShardedLayer(CacheLayerMixin):
         if length == 0:
             self.reset()
         elif length < self.get_seq_length():
-            self.shards.crop(length)
+            if self.states and self.valid is not None and length < self.valid.shape[1]:
+                raise UnsupportedError(f"{STATES_CANNOT_GO_BACK}. Keep a copy.deepcopy of the cache from that point.")
+            self.shards.crop(min(length, self.shards.seq_len))
             self.valid = None if self.valid is None else self.valid[:, :length]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.get_seq_length():
             self.shards.reorder(beam_idx)
+            self.states = tuple(state[beam_idx.to(state.device)] for state in self.states)
             self.rows = len(beam_idx)
             self.valid = None if self.valid is None else self.valid[beam_idx.to(self.valid.device)]
 
@@ -138,17 +150,33 @@ def mask_differs(cache: Any, valid: Tensor, is_given: bool) -> Tensor | bool:
     layer = cache.layers[0]
     if len(layer.valid) != len(valid):
         raise ValueError(f"the cache holds a batch of {len(layer.valid)}, but the input has {len(valid)} rows")
-    contents = kv_cache.contents_of(layer.shards)
-    if not is_given and contents is not None and contents.mask_heads is None:
+    contents = kv_cache.contents_of(_first_with_keys(cache))
+    if not is_given and (contents is None or contents.mask_heads is None):  # only attention looks back at padding
         return False
     return (layer.valid.to(valid.device) != valid[:, : layer.valid.shape[1]]).any()
 
 
 def summary(cache: Any) -> str:
-    return kv_cache.summary(cache.layers[0].shards)
+    shards = _first_with_keys(cache)
+    return kv_cache.summary(shards) if shards.seq_len else f"the states after {cache.get_seq_length()} tokens"
 
 
-def record(cache: Any, valid: Tensor) -> None:
-    cache.layers[0].valid = valid  # one copy serves all layers
+def _first_with_keys(cache: Any) -> ShardedKVCache:
+    return next((layer.shards for layer in cache.layers if layer.shards.seq_len), cache.layers[0].shards)
+
+
+def check_states(cache: Any, group: Group) -> None:
+    layer = cache.layers[0]
+    if layer.states and layer.states_owner != (group.rank, group.size):
+        raise ValueError(
+            f"this cache holds the recurrent states of rank {layer.states_owner[0]} of {layer.states_owner[1]}, but is "
+            f"used by rank {group.rank} of {group.size}. Let each rank save and load its own."
+        )
+
+
+def record(cache: Any, valid: Tensor, states: list[Tensor], group: Group) -> None:
+    first = cache.layers[0]
+    first.valid = valid  # one copy serves all layers
+    first.states, first.states_owner = tuple(states), (group.rank, group.size)
     for layer in cache.layers:
         layer.rows = len(valid)

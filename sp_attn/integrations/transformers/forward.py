@@ -95,6 +95,8 @@ def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs:
     step = _begin(call, decoder, stock, inputs)
 
     def layers(local: Inputs) -> Any:
+        if step.ready_masks is not None:
+            local = {**local, "attention_mask": step.ready_masks.for_step(step)}
         return stock(**local, sp_attn_step=step) if takes_any_keyword(decoder) else stock(**local)
 
     replays = replayed_with(step, decoder) if step.checkpoints else nullcontext()
@@ -144,7 +146,7 @@ def _cache_all_or_nothing(step: Step) -> Iterator[None]:
             layer.keep(step.past)
         raise
     if step.fills_cache:
-        cache.record(step.cache, step.valid)
+        cache.record(step.cache, step.valid, step.new_states, step.state.group.resolve())
 
 
 def _gathered(outputs: Any, step: Step, call: ModelCall) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sp_attn import Layout
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.comparison import tensors_in
 from sp_attn.integrations.transformers.documents import joined_boundaries
@@ -15,8 +16,13 @@ from sp_attn.integrations.transformers.parts import arguments_of
 
 Inputs = dict[str, Any]  # a forward's arguments, by name
 CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output's field; releases have either or both
-PER_TOKEN = ("token_type_ids", "per_layer_inputs")  # further arguments that are [batch, tokens, ...]
-_FOLLOWED = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", "seq_idx", *PER_TOKEN}
+# Qwen3-VL adds image features in its first layers. They are [tokens that the mask marks, width], for each layer.
+VISUAL_MASK, VISUAL_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"
+PER_TOKEN = ("token_type_ids", "per_layer_inputs", VISUAL_MASK)  # further arguments that are [batch, tokens, ...]
+_FOLLOWED = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "logits_to_keep", "seq_idx"),
+    *(*PER_TOKEN, VISUAL_FEATURES),
+}
 
 
 def by_name(function: Callable[..., Any], args: tuple, kwargs: Inputs) -> Inputs:
@@ -62,6 +68,12 @@ def per_token_inputs(decoder: Any, inputs: Inputs, shape: tuple[int, int]) -> di
         if not isinstance(x, Tensor) or x.shape[1:2] != shape[1:] or len(x) not in (1, shape[0]):
             raise ValueError(f"{name} must be [batch, tokens] = {list(shape)}, for the whole sequence; got {_shape(x)}")
     return given
+
+
+def shard_of_visual_features(features: list[Tensor], is_visual: Tensor, layout: Layout) -> list[Tensor]:
+    row_of_token = is_visual.flatten().cumsum(0).view_as(is_visual) - 1
+    rows = layout.shard(row_of_token)[layout.shard(is_visual)]
+    return [x[rows.to(x.device)] for x in features]
 
 
 def tokens_of(inputs: Inputs) -> tuple[str, Tensor]:

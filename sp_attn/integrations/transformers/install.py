@@ -10,7 +10,17 @@ from torch import nn
 
 from sp_attn import Layout
 from sp_attn.comm.group import GroupLike
-from sp_attn.integrations.transformers import attention, forward, generation, heads, parts, recurrent
+from sp_attn.integrations.transformers import (
+    attention,
+    forward,
+    generation,
+    heads,
+    latent,
+    parts,
+    recurrent,
+    temperature,
+    vision,
+)
 from sp_attn.integrations.transformers.acceptance import require_language_model
 from sp_attn.integrations.transformers.current import follow_step_argument
 from sp_attn.integrations.transformers.loss import ShardedLoss
@@ -63,6 +73,11 @@ def _install(model: Any, decoder: Any, state: State, chunked_loss: bool | None) 
     _wrap(decoder, "forward", forward.of_decoder)
     heads.give_pooler_all_tokens(decoder)
     recurrent.install(decoder)
+    latent.install(decoder)
+    temperature.install(decoder)
+    for owner, name in list(vision.encoders_of(model, decoder)):
+        owner._sp_attn_state = state
+        _wrap(owner, name, vision.encode_in_shares)
     for block in parts.blocks_with_handled_layers(decoder):
         block.forward = functools.partial(follow_step_argument, block.forward)
     if model is not decoder:

@@ -15,7 +15,9 @@ class Pattern(NamedTuple):
     before: int | None = None  # how many earlier tokens a query sees at most
     after: int | None = None  # and how many later ones
     chunk: int | None = None  # a query sees only its own chunk of this many tokens
-    spans: Tensor | None = None  # [batch, new tokens]: those with the same number, 0 or more, also see each other
+    spans: Tensor | None = (
+        None  # [batch, cached and new tokens]: those with the same number, 0 or more, also see each other
+    )
     spans_before: int | None = None  # like `before`, inside a span
 
 
@@ -25,8 +27,10 @@ def pattern_of(function: Callable[..., Any]) -> Pattern:
     match name:
         case "causal_mask_function":
             return Pattern(causal=True)
-        case "bidirectional_mask_function":
+        case "bidirectional_mask_function" | "packed_sequence_mask_function":
             return Pattern()
+        case "remap_positions_for_packed_sequence":
+            return pattern_of(bound["mask_function"])
         case "sliding_window_overlay":
             return Pattern(before=bound["sliding_window"] - 1)
         case "sliding_window_bidirectional_overlay":

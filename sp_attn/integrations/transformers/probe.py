@@ -16,8 +16,9 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.integrations import comparison
 from sp_attn.integrations.step_check import autocast_dtype
 from sp_attn.integrations.token_mixing import adapted_rows
-from sp_attn.integrations.transformers import positions
+from sp_attn.integrations.transformers import latent, positions, temperature
 from sp_attn.integrations.transformers.current import Trial, is_handled, running
+from sp_attn.integrations.transformers.layer_mask import READS_ITS_MASK, LayerMask
 from sp_attn.integrations.transformers.patterns import Pattern
 
 _ROWS = 4
@@ -33,6 +34,8 @@ class Findings(NamedTuple):
     mixing: str | None = None  # why it would be wrong on a part of the tokens
     is_causal: bool = True
     cache_layers: tuple[int, ...] = ()  # for each call of attention in a forward, which layer of the cache it uses
+    planned_layers: frozenset[int] = frozenset()  # of those, the ones whose decode steps the host must plan
+    unreplayable: str | None = None  # the first layer that a CUDA graph cannot replay, and why
     children: tuple[str, ...] = ()  # of the decoder, those that run on text
     numbering: positions.Numbering | None = None
     position_limit: int | None = None
@@ -89,6 +92,27 @@ def cut_tokens(whole: Tensor, part: Tensor, rows: int, length: int, held: Tensor
     return whole
 
 
+class _AttentionCall(NamedTuple):
+    module: nn.Module
+    pattern: Pattern
+    k: Tensor
+    v: Tensor
+
+    @property
+    def why_planned(self) -> str | None:
+        """Why a decode step needs the host, as a clause."""
+        if latent.is_deferred(self.module):
+            return "which expands a latent cache whose length changes with each token"
+        if self.pattern.chunk is not None:
+            return "whose chunks need another mask for each token"
+        return "which counts tokens on the host" if temperature.counts_tokens(self.module) else None
+
+    def has_keys_of(self, other: "_AttentionCall") -> bool:
+        """Layers with a window keep their own, since old tokens are freed as soon as a call ends."""
+        sees_all = all(call.pattern == Pattern(causal=True) and not call.why_planned for call in (self, other))
+        return sees_all and self.k is other.k and self.v is other.v
+
+
 class Probe(Trial):
     """One forward on the sample, or on its tokens `indices`."""
 
@@ -97,7 +121,8 @@ class Probe(Trial):
     def __init__(self, indices: Tensor | None = None, last_position: int = 0) -> None:
         self.indices = indices
         self.last_position = last_position
-        self.attention_calls: list[tuple[nn.Module, Pattern]] = []
+        self.attention_calls: list[_AttentionCall] = []
+        self.expanded: tuple[Tensor, ...] = ()  # the keys and values that the latest latent layer made
 
     def attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, pattern: Pattern, others: dict[str, Any]) -> Tensor:
         """Depends on all of a token's q, k and v, which are [batch, heads, tokens, dim], and on no other token's."""
@@ -108,7 +133,11 @@ class Probe(Trial):
             raise UnsupportedError(f"this layer passes {', '.join(unknown)} to attention, which ours cannot apply")
         if not q.shape[2] == k.shape[2] == (_LENGTH if self.indices is None else len(self.indices)):
             raise UnsupportedError("this layer attends to other tokens than those of the sequence")
-        self.attention_calls.append((module, pattern))
+        if self.indices is None:
+            latent.note_attention(module, self.expanded, k, v)
+        elif latent.is_deferred(module):
+            k, v = (x.transpose(1, 2) for x in latent.expand(module, k.transpose(1, 2), v.transpose(1, 2)))
+        self.attention_calls.append(_AttentionCall(module, pattern, k, v))
         k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
         both = torch.cat([q, k], dim=3).float()
         weights = torch.arange(both.shape[3] * v.shape[3], device=v.device).square().cos().view(-1, v.shape[3])
@@ -145,13 +174,16 @@ def _probe_once(decoder: Any, stock: Any, sample: Sample, prefix: str) -> Findin
         with running(probe := Probe()):
             trace = comparison.record(decoder, lambda: stock(**whole, **settings))
     except comparison.ModuleError as error:
-        cause = error.cause if isinstance(error.cause, UnsupportedError) else error
-        return Findings(failure=f"{named(error.name)} does not run with sharded attention: {cause}.")
-    cache_layers = _cache_layers([module for module, _ in probe.attention_calls], decoder)
+        return Findings(failure=f"{named(error.name)} does not run with sharded attention: {_cause_of(error)}.")
+    calls = probe.attention_calls
+    cache_layers = _cache_layers(calls, decoder)
+    unreplayable = next(_unreplayable(decoder, calls), None)
     findings = Findings(
-        is_causal=all(pattern.causal for _, pattern in probe.attention_calls),
+        is_causal=all(call.pattern.causal for call in calls),
         cache_layers=cache_layers,
-        forgets_at=_window_of_the_cache_alone(decoder, cache_layers, [pattern for _, pattern in probe.attention_calls]),
+        planned_layers=frozenset(layer for layer, call in zip(cache_layers, calls, strict=True) if call.why_planned),
+        unreplayable=None if unreplayable is None else f"{named(unreplayable[0])}, {unreplayable[1]}",
+        forgets_at=_window_of_the_cache_alone(decoder, cache_layers, [call.pattern for call in calls]),
         children=tuple(dict.fromkeys(site.name.partition(".")[0] for site in trace if site.name)),
         numbering=numbering,
         is_recurrent=any(map(is_handled, decoder.modules())),
@@ -170,13 +202,35 @@ def _probe_once(decoder: Any, stock: Any, sample: Sample, prefix: str) -> Findin
     return findings
 
 
-def _cache_layers(callers: list[nn.Module], decoder: Any) -> tuple[int, ...]:
-    """A module's first call uses the layer that it names. Further calls get layers after the model's own."""
+def _cause_of(error: comparison.ModuleError) -> str:
+    if isinstance(error.cause, UnsupportedError):
+        return str(error.cause)
+    # Python and PyTorch name the class of an object that they cannot use as a tensor.
+    return READS_ITS_MASK if LayerMask.__name__ in str(error) else str(error)
+
+
+def _unreplayable(decoder: nn.Module, calls: list[_AttentionCall]) -> Iterator[tuple[str, str]]:
+    """Modules' names, each with a reason."""
+    reasons = {call.module: call.why_planned for call in calls}
+    for name, module in decoder.named_modules():
+        if reason := "whose recurrent state moves with each token" if is_handled(module) else reasons.get(module):
+            yield name, reason
+
+
+def _cache_layers(calls: list[_AttentionCall], decoder: Any) -> tuple[int, ...]:
+    """A module's first call uses the layer that it names. Further calls get layers after the model's own.
+
+    A call with the very keys and values of an earlier one shares its layer.
+    """
     count = decoder.config.get_text_config().num_hidden_layers
     layers: list[int] = []
-    for call, module in enumerate(callers):
-        named = getattr(module, "layer_idx", None)
-        layer = call if named is None else named
+    for number, call in enumerate(calls):
+        shared = next((layer for layer, other in zip(layers, calls, strict=False) if call.has_keys_of(other)), None)
+        if shared is not None:
+            layers.append(shared)
+            continue
+        named = getattr(call.module, "layer_idx", None)
+        layer = number if named is None else named
         layers.append(max(count - 1, *layers) + 1 if layer in layers else layer)
     return tuple(layers)
 

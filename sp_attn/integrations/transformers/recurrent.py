@@ -50,15 +50,14 @@ def _forward(module: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwar
         return stock(*args, **kwargs)
     source = _source_of(module)
     assert source is not None
-    with diverted(source, _KERNELS.keys() & vars(source).keys(), _LayerCall(module, source, step, kwargs).run_kernel):
+    with diverted(source, _KERNELS.keys() & vars(source).keys(), _LayerCall(source, step, kwargs).run_kernel):
         return stock(*args, **kwargs)
 
 
 class _LayerCall:
     """One forward of one layer. Without a step it belongs to the probe, and takes each token alone."""
 
-    def __init__(self, module: nn.Module, source: ModuleType, step: Any, keywords: dict[str, Any]) -> None:
-        self._module = module
+    def __init__(self, source: ModuleType, step: Any, keywords: dict[str, Any]) -> None:
         self._source = source
         self._step = step
         # A layer hands its own keywords on to its kernels. Those that mark documents were checked against the step's.
@@ -153,11 +152,11 @@ class _LayerCall:
         return self._step.table(_split_sequence)
 
     def _recall(self) -> Tensor | None:
-        return self._step.states.recall(self._module) if self._step.fills_cache else None
+        return self._step.next_state() if self._step.past else None
 
     def _remember(self, state: Tensor | None) -> None:
         if self._step.fills_cache:
-            self._step.states.remember(self._module, state)
+            self._step.new_states.append(state)
 
 
 def _split_sequence(step: Any) -> SplitSequence:

@@ -1,18 +1,26 @@
 """What `parallelize` keeps on a model."""
 
 from collections.abc import Hashable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 from weakref import WeakKeyDictionary
 
 from sp_attn import Layout, SPAttention
 from sp_attn.call.steps import STEP_BACKENDS
-from sp_attn.comm.group import GroupLike, GroupRef
+from sp_attn.comm.group import Alone, GroupLike, GroupRef
 from sp_attn.errors import UnsupportedError
 from sp_attn.integrations.graphs.refusals import refuse
 from sp_attn.integrations.step_check import StepCheck
 
 IMPLEMENTATION = "sp_attn"  # our name in a config, and in the registries of Transformers
 _SET_BY_THE_MODEL = ("causal", "window_size", "softmax_scale", "softcap", "dropout_p", "sparse")
+
+
+class Scoring(NamedTuple):
+    """What a layer passes to attention besides its tensors and its mask."""
+
+    scale: float | None
+    softcap: float | None
+    dropout: float
 
 
 class State:
@@ -25,6 +33,7 @@ class State:
         SPAttention(group, causal=True, **options)  # names a bad option now, and not at the first forward
         if (skip := options.get("skip_softmax")) and skip.is_gated:
             raise UnsupportedError("a language model has no timestep; drop skip_softmax's disabled_until_timestep")
+        self.is_automatic = options.get("strategy", "auto") == "auto" and options.get("ulysses_degree") is None
         self.has_decode_kernels = options.get("backend", "auto") in STEP_BACKENDS
         if cuda_graphs and not self.has_decode_kernels:
             refuse(f"decode steps on backend={options['backend']!r}, whose lengths come from the host", "Drop backend")
@@ -53,23 +62,18 @@ class State:
         return model.get_submodule(self.decoder_prefix[:-1])
 
     def attention(
-        self,
-        causal: bool,
-        before: int | None,
-        after: int | None,
-        scale: float | None,
-        softcap: float | None,
-        dropout: float,
+        self, causal: bool, before: int | None, after: int | None, scoring: Scoring, is_alone: bool = False
     ) -> SPAttention:
-        kind = causal, before, after, scale, softcap, dropout
+        """One that `is_alone` takes a whole sequence, and sends nothing."""
+        kind = causal, before, after, scoring, is_alone
         if kind not in self._modules:
             self._modules[kind] = SPAttention(
-                self.group.group,
+                Alone.RANK if is_alone else self.group.group,
                 causal=causal,
                 window_size=(-1 if before is None else before, -1 if after is None else after),
-                softmax_scale=scale,
-                softcap=softcap or 0.0,
-                dropout_p=dropout,
+                softmax_scale=scoring.scale,
+                softcap=scoring.softcap or 0.0,
+                dropout_p=scoring.dropout,
                 **{**self._options, "check": False},
             )
         return self._modules[kind]

@@ -10,13 +10,16 @@ from torch import Tensor
 from sp_attn import Layout, ShardedKVCache, kv_cache
 from sp_attn.cache_storage.reserved import Reserved
 from sp_attn.errors import UnsupportedError
+from sp_attn.integrations.graphs.refusals import refuse
 from sp_attn.integrations.step_check import autocast_dtype
 from sp_attn.integrations.token_mixing import refuse_token_mixing
 from sp_attn.integrations.transformers import cache, documents
 from sp_attn.integrations.transformers import inputs as checks
 from sp_attn.integrations.transformers.acceptance import refuse_failure, refuse_mixing
 from sp_attn.integrations.transformers.heads import Head
-from sp_attn.integrations.transformers.inputs import CACHE_NAMES, Inputs, setting
+from sp_attn.integrations.transformers.inputs import CACHE_NAMES, VISUAL_FEATURES, VISUAL_MASK, Inputs, setting
+from sp_attn.integrations.transformers.layer_mask import ReadyMasks
+from sp_attn.integrations.transformers.patterns import Pattern
 from sp_attn.integrations.transformers.probe import Findings
 from sp_attn.integrations.transformers.state import State
 from sp_attn.integrations.transformers.targets import targets_of
@@ -40,7 +43,11 @@ class Step:
         self.state: State = decoder._sp_attn_state
         self._findings = findings
         self._tables: dict[Hashable, Any] = {}
-        self._cache_layers = iter(findings.cache_layers)
+        self._attention_calls = 0
+        self.new_states: list[Tensor] = []  # of the recurrent layers so far, if the forward fills a cache
+        self.ready_masks = ReadyMasks.of(inputs.get("attention_mask"))
+        if self.ready_masks is not None:
+            inputs = {**inputs, "attention_mask": self.ready_masks.padding}
         config = decoder.config.get_text_config()
         layers = max((config.num_hidden_layers - 1, *findings.cache_layers)) + 1
         with self.state.check.forward() as fields:
@@ -54,13 +61,16 @@ class Step:
             self.cache = cache.open_for(self.cache, layers, self.state.group.group)
         if self.past:
             room = self.past + self.layout.seq_len + 1  # a capture takes one more step on the host, after the real one
-            for layer in self._layers_in_use():
-                layer.make_room(room, self.is_decoding and self.state.has_decode_kernels)
+            takes_steps = self.is_decoding and self.state.has_decode_kernels
+            for index in set(findings.cache_layers):
+                self.cache.layers[index].make_room(room, takes_steps and index not in findings.planned_layers)
 
     def _read(self, model: Any, decoder: Any, inputs: Inputs, head: Head, layers: int) -> dict[str, Any]:
         """Returns what must be alike on all ranks."""
         is_causal = self._findings.is_causal
         checks.refuse_inexact(decoder, inputs, is_causal)
+        if self.ready_masks is not None and self.ready_masks.is_causal != is_causal:
+            raise UnsupportedError("the model and its decoder disagree on whether attention is causal or bidirectional")
         self.tokens_name, tokens = checks.tokens_of(inputs)
         batch, length = tokens.shape[:2]
         self.cache = next((inputs[name] for name in CACHE_NAMES if inputs.get(name) is not None), None)
@@ -77,11 +87,10 @@ class Step:
         self.checkpoints = gradients and decoder.training and decoder.is_gradient_checkpointing
         asks_for_cache = is_causal and bool(setting(decoder, inputs, "use_cache")) and not self.checkpoints
         stock_caches = self.cache is not None or asks_for_cache
-        self.starts = documents.later_starts(
-            checks.text_positions(positions).expand(batch, -1),
-            valid,
-            jumps_count=is_causal and not stock_caches,
-        )
+        # A mask that is made before the decoder runs knows only of a cache that was passed in.
+        mask_has_cache = stock_caches if self.ready_masks is None else self.cache is not None
+        self.text_positions = checks.text_positions(positions).expand(batch, -1)
+        self.starts = documents.later_starts(self.text_positions, valid, jumps_count=is_causal and not mask_has_cache)
         checks.check_stated_documents(inputs, self.starts)
         deal = documents.deal(self.starts, self.state.group, self.is_decoding, self._findings.fewest_tokens)
         self.layout, self.is_sharded, self.cu_seqlens, self.joined_layout = deal
@@ -101,6 +110,7 @@ class Step:
                 **self._per_token,
                 "attention_mask": None if self.key_mask is None else valid,
                 "position_ids": positions,
+                "image spans": None if self.ready_masks is None else self.ready_masks.spans,
                 "weights (load the same ones, and train under DDP or FSDP)": checks.weights_sample(model, decoder),
             }
         return {
@@ -166,6 +176,8 @@ class Step:
         """The decoder's arguments on this rank. It gets no cache, since attention takes that from the step."""
         local = {name: value for name, value in inputs.items() if name not in (*CACHE_NAMES, *HEAD_ARGUMENTS)}
         local.update({name: self.layout.shard(x) for name, x in self._per_token.items()})
+        if features := inputs.get(VISUAL_FEATURES):
+            local[VISUAL_FEATURES] = checks.shard_of_visual_features(features, inputs[VISUAL_MASK], self.layout)
         mask = self.key_mask
         if mask is None:  # without one, the stock code would look for documents in this rank's positions
             mask = self.positions.new_ones(local[self.tokens_name].shape[:2], dtype=torch.bool)
@@ -188,17 +200,27 @@ class Step:
             self._tables[key] = make(self, *arguments)
         return self._tables[key]
 
-    def next_cache(self, window: int | None) -> ShardedKVCache:
-        """That of this forward's next call of attention, which sees at most `window` earlier tokens."""
-        layer = self.cache.layers[next(self._cache_layers)]
-        running = self.state.generation
+    def next_cache(self, pattern: Pattern) -> ShardedKVCache | None:
+        """That of this forward's next call of attention, which appends to it."""
+        *earlier, index = self._findings.cache_layers[: self._attention_calls + 1]
+        self._attention_calls += 1
+        layer = self.cache.layers[index]
+        if index in earlier:  # the call has the K/V of an earlier one, and writes them to the same place again
+            if not self.past:
+                return None
+            kv_cache.take_back(layer.shards, self.layout.seq_len)
+        running, window = self.state.generation, pattern.chunk or pattern.before
         if not self.past and window is not None and running is not None and running.frees_old_tokens:
             layer.keep_one_window(self.state.group.group, window)
         return layer.shards
 
+    def next_state(self) -> Tensor:
+        """The cached one of this forward's next call of a recurrent kernel or a convolution."""
+        return self.cache.layers[0].states[len(self.new_states)]
+
     def restart(self, mask: Tensor) -> None:
         """Before the layers run once more, on a copy of the local inputs."""
-        self._cache_layers = iter(self._findings.cache_layers)
+        self._attention_calls = 0
         self.key_mask = None if self.key_mask is None else mask
 
     def reserved_buffers(self) -> list[Reserved]:
@@ -206,7 +228,7 @@ class Step:
         return [buffers for buffers in held if isinstance(buffers, Reserved)]
 
     def _layers_in_use(self) -> list[cache.ShardedLayer]:
-        return [self.cache.layers[index] for index in self._findings.cache_layers]
+        return [self.cache.layers[index] for index in dict.fromkeys(self._findings.cache_layers)]
 
     def _choose_cache(self, inputs: Inputs, stock_caches: bool, gradients: bool, layers: int) -> None:
         """Configs ask for a cache by default, in training too, so only a cache that was passed in is binding."""
@@ -228,6 +250,13 @@ class Step:
         self.fills_cache = stock_caches and wanted and not gradients and not self.cu_seqlens
         if stock_caches and not self.fills_cache:
             self.cache = cache.unfilled(layers)
+        if self.past:
+            cache.check_states(self.cache, self.state.group.resolve())
+        running = self.state.generation
+        if self.fills_cache and self._findings.is_recurrent and running is not None and running.drafts:
+            raise UnsupportedError(f"{cache.STATES_CANNOT_GO_BACK}. Generate without an assistant or prompt lookup.")
+        if self.fills_cache and self.state.graphs is not None and self._findings.unreplayable:
+            refuse(self._findings.unreplayable, "Use a model without such layers")
 
     def sum_over_ranks(self, x: Tensor) -> Tensor:
         """The same bits on all ranks. Its backward sums too, which the average in DDP or FSDP undoes."""
