@@ -42,7 +42,10 @@ _SIZES = {
     **_each("sliding_window attention_chunk_size floor_scale index_topk keep_window_size", 20),
 }
 _CONVOLUTIONS = {"layer_types": ["conv", "full_attention"] * 2}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
 _DIFFERENCES: dict[str, dict[str, Any]] = {
+    **_each("bailing_hybrid granitemoehybrid kimi_linear", _HYBRID),
+    "bamba": {"attn_layer_indices": [1, 3]},
     "dots1": {"n_shared_experts": 1},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "lfm2": _CONVOLUTIONS,
@@ -50,6 +53,7 @@ _DIFFERENCES: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"head_dim": 32, "n_groups": 1},
     "xmod": {"default_language": "en_XX"},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
     "zaya": {"num_experts_per_tok": 1},
 }
 
@@ -58,18 +62,24 @@ def model_types() -> list[str]:
     return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
-def build(model_type: str) -> Any:
-    """The same weights at every call. None is left at zero, where it would hide the layers before it."""
+def build(model_type: str, **changes: Any) -> Any:
     kind = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
-    config = _tiny(kind.config_class(), _DIFFERENCES.get(model_type, {}))
+    return build_class(kind, {**_DIFFERENCES.get(model_type, {}), **changes})
+
+
+def build_class(kind: Any, changes: dict[str, Any], default: Any = None) -> Any:
+    """The same weights at every call. None is left at zero, where it would hide the layers before it."""
+    config = _tiny(default or kind.config_class(), changes)
     config._attn_implementation = "eager"
     with torch.device("meta"):
         if (weights := kind(config).num_parameters()) > _MOST_WEIGHTS:
             raise ValueError(f"its smallest config here has {weights} weights")
     torch.manual_seed(0)
     model = kind(config).float().eval()
-    for weight in model.parameters():
-        if not weight.any():
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # a state that fades slowly, so that far tokens matter
+            torch.nn.init.uniform_(weight, -4, -2)
+        elif not weight.any():
             torch.nn.init.normal_(weight, std=0.1)
     return model
 
@@ -80,7 +90,8 @@ def _tiny(default: Any, differences: dict[str, Any]) -> Any:
     if "kv_lora_rank" in names:  # latent attention derives its heads' width, and has no groups
         sizes.pop("head_dim", None)
         sizes["num_key_value_heads"] = 4
+    sizes |= differences
     for name in default.sub_configs:
         if (part := getattr(default, name, None)) is not None:
-            sizes[name] = _tiny(part, {})
-    return type(default)(**sizes | differences)
+            sizes[name] = _tiny(part, differences.get(name, {}))
+    return type(default)(**sizes)

@@ -188,8 +188,8 @@ def test_verify_finds_what_only_long_inputs_show():
 
 
 SWEEP_SAMPLE = {
-    **dict.fromkeys(("deepseek_v3", "diffllama", "gemma4_text", "gpt2", "opt"), sweep.EXACT),
-    **dict.fromkeys(("bloom", "lfm2", "llama4_text", "qwen3_next"), sweep.REFUSED),
+    **dict.fromkeys(("deepseek_v3", "diffllama", "gemma4_text", "gpt2", "opt", "qwen3_next"), sweep.EXACT),
+    **dict.fromkeys(("bloom", "jamba"), sweep.REFUSED),
     "moshi": sweep.TRAINING_ONLY,  # its stock cache rolls, though its mask has no window
 }
 
@@ -198,3 +198,8 @@ SWEEP_SAMPLE = {
 def test_a_sample_of_the_sweep(model_type):
     result = sweep.examine(model_type)
     assert result.verdict == SWEEP_SAMPLE[model_type], result.detail
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "mpt", "xglm"])
+def test_a_layer_that_reads_its_mask_is_told_so(model_type):
+    assert "it computes with the attention mask itself" in sweep.examine(model_type).detail

@@ -10,6 +10,7 @@ from tests.distributed.harness import RANK, every_strategy
 from tests.integrations.transformers_models import (
     FIVE,
     assert_close,
+    assert_generates_alike,
     cache_of,
     device,  # noqa: F401
     left_padded,
@@ -19,13 +20,6 @@ from tests.integrations.transformers_models import (
 )
 
 BATCH = left_padded(17, 1, 9)
-
-
-def assert_generates_alike(stock, model, **settings):
-    settings = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True, **settings}
-    got, expected = model.eval().generate(**settings), stock.eval().generate(**settings)
-    assert torch.equal(got.sequences, expected.sequences)
-    assert_close(got.logits, expected.logits)
 
 
 @pytest.mark.parametrize("chunk", [None, 5])

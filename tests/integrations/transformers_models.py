@@ -116,3 +116,10 @@ def assert_trains_alike(stock, model, stock_inputs=None, rows=..., **inputs):
     assert_close(logits[rows], expected.logits[rows])
     assert_close(mean, gradients(stock))
     return got
+
+
+def assert_generates_alike(stock, model, **settings):
+    settings = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_logits": True, **settings}
+    got, expected = model.eval().generate(**settings), stock.eval().generate(**settings)
+    assert torch.equal(got.sequences, expected.sequences)
+    assert_close(got.logits, expected.logits)

@@ -45,7 +45,7 @@ class ShardedLayer(CacheLayerMixin):
         return self.shards.nbytes + sum(state.untyped_storage().nbytes() for state in self.states)
 
     @property
-    def is_croppable(self) -> bool:  # type: ignore[override]
+    def is_croppable(self) -> bool:
         return not self.states
 
     def get_seq_length(self) -> int:

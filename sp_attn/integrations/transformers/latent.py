@@ -24,6 +24,7 @@ _DEFERS = "_sp_attn_defers_expansion"
 
 
 def install(decoder: nn.Module) -> None:
+    module: Any
     for module in decoder.modules():
         if hasattr(module, "expand_kv") and hasattr(module, "kv_b_proj"):
             vars(module)["expand_kv"] = partial(_expand_or_defer, module, module.expand_kv)
@@ -88,7 +89,8 @@ def attend_by_heads(module: Any, alone: SPAttention, tensors: tuple[Tensor, Tens
     layout, group = step.layout, step.state.group.resolve()
     placement, shares = placement_in(layout, group, "layout"), even_shares(q.shape[2], group)
     both = layout.gather(torch.cat([latent, rotary.to(latent.dtype)], dim=3))
-    k, v = _expand_own_heads(module, *both.split([latent.shape[3], rotary.shape[3]], dim=3), group)
+    latent, rotary = both.tensor_split([latent.shape[3]], dim=3)
+    k, v = _expand_own_heads(module, latent, rotary, group)
     key_mask = None if step.key_mask is None else step.valid.to(q.device)
     out = alone(to_heads(q, placement, shares, group), k, v, key_mask=key_mask, cu_seqlens=step.cu_seqlens)
     return to_tokens(out, placement, shares, group)
@@ -97,9 +99,10 @@ def attend_by_heads(module: Any, alone: SPAttention, tensors: tuple[Tensor, Tens
 def _expand_own_heads(module: Any, latent: Tensor, rotary: Tensor, group: Group) -> tuple[Tensor, Tensor]:
     projection = module.kv_b_proj
     if _is_plain(projection) and type(module).expand_kv.__module__.startswith("transformers."):
-        own = (x if x is None else x.chunk(group.size)[group.rank] for x in (projection.weight, projection.bias))
+        weight = projection.weight.chunk(group.size)[group.rank]
+        bias = None if projection.bias is None else projection.bias.chunk(group.size)[group.rank]
         twin = copy(module)  # whose projection has only this rank's heads
-        vars(twin)["kv_b_proj"] = partial(nn.functional.linear, **dict(zip(("weight", "bias"), own, strict=True)))
+        vars(twin)["kv_b_proj"] = partial(nn.functional.linear, weight=weight, bias=bias)
         return _expand_with(partial(type(module).expand_kv, twin), latent, rotary)
 
     # Adapters, hooks and quantized weights give all heads or none. In runs of tokens that takes little memory.

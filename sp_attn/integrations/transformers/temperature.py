@@ -37,7 +37,7 @@ def install(decoder: nn.Module) -> None:
 
 def _pass_offsets(module: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]] | None:
     inputs = {**dict(zip(arguments_of(module), args, strict=False)), **kwargs}
-    step = getattr(inputs.get("attention_mask"), "step", None)
+    step: Any = getattr(inputs.get("attention_mask"), "step", None)
     if not hasattr(step, "layout"):  # the probe, or the stock attention
         return None
     name = next((name for name in CACHE_NAMES if name in inputs), "past_key_values")

@@ -73,7 +73,7 @@ def encode_in_shares(owner: Any, stock: Callable[..., Any], /, *args: Any, **kwa
         with running(Trial()):  # a video's method may call the images'
             outputs = stock(**_cut(inputs, share if share.items else stand_in))
 
-    features = {"pooler_output": _gathered(outputs.pooler_output, share, state.group)}
+    features: dict[str, Any] = {"pooler_output": _gathered(outputs.pooler_output, share, state.group)}
     if (layers := outputs.get("deepstack_features")) is not None:
         features["deepstack_features"] = [_gathered(x, share, state.group) for x in layers]
     return type(outputs)(**features)
