@@ -121,6 +121,11 @@ class ReplayGroup(dist.ProcessGroup):
     ) -> ReplayWork:
         return self._world.send(self._ring_charge(sum(tensor.nbytes for tensor in inputs)), outputs, inputs)
 
+    def _allgather_base(self, output: Tensor, input: Tensor, options: Any = None) -> ReplayWork:
+        return self.allgather_into_tensor_coalesced([output], [input])
+
+    all_gather_single: Any = _allgather_base  # its name from torch 2.13
+
     def allreduce(self, tensors: Any, options: Any = None) -> ReplayWork:  # type: ignore[override]
         """The tensors keep this rank's values. A ring passes each rank's share round twice."""
         share = -(-sum(tensor.nbytes for tensor in tensors) // len(self._ranks))

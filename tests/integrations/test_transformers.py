@@ -11,9 +11,10 @@ from tests.launching import ON_CPU, pytest_on
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The fp32 tests stay on the CPU wherever they run. Only the launcher downloads.
 OFFLINE = ON_CPU | {"HF_HUB_OFFLINE": "1"}
+ON_ANY_NUMBER = ("training", "loss", "generation", "memory", "families", "vision")
 FILES = {
-    2: ("training", "loss", "generation", "decoding", "memory", "refusals", "acceptance", "bf16", "parity"),
-    4: ("training", "loss", "generation", "memory"),
+    2: (*ON_ANY_NUMBER, "decoding", "refusals", "acceptance", "bf16", "hybrid_bf16", "parity"),
+    4: ON_ANY_NUMBER,
 }
 
 

@@ -54,7 +54,11 @@ RECURRENT = list(FAMILIES)[:4]
 
 @cache
 def _built(family):
-    return language_models.build(family, eos_token_id=None, **FAMILIES[family])
+    model = language_models.build(family, eos_token_id=None, **FAMILIES[family])
+    for layer in model.model.layers if family == "gemma4_text" else ():
+        # With random weights its unscaled scores are so large that `eager` and `sdpa` differ by 1e-4.
+        layer.self_attn.scaling = layer.self_attn.head_dim**-0.5
+    return model
 
 
 def pair_of(family, **options):
@@ -136,9 +140,9 @@ def test_a_cache_continues_after_calls_of_any_length_and_a_reload(family, monkey
 
 @torch.no_grad()
 def test_a_state_cannot_go_back():
-    stock, model = pair_of("falcon_h1")
     with pytest.raises(UnsupportedError, match="without an assistant or prompt lookup"):
-        model.generate(IDS[:1], prompt_lookup_num_tokens=3, max_new_tokens=4)
+        pair_of("lfm2")[1].generate(IDS[:1], prompt_lookup_num_tokens=3, max_new_tokens=4)
+    stock, model = pair_of("falcon_h1")
     past = cache_of(model(IDS[:, :-1]))
     with pytest.raises(UnsupportedError, match="recurrent layer's state"):
         past.crop(-1)

@@ -25,7 +25,7 @@ def pair(family, **options):
 
 
 def batch(family):
-    return prompts(family, (2, 9, 1, 4), (5, 3), frames=3 if family.startswith("Qwen") else 0)
+    return prompts(family, (2, 9, 1, 4), (5, 3), frames=0 if family in ("Gemma3", "Llava") else 3)
 
 
 def assert_trains_alike(stock, model, inputs):
@@ -39,6 +39,7 @@ def assert_trains_alike(stock, model, inputs):
             {name: weight.grad.flatten() for name, weight in each.named_parameters() if weight.grad is not None}
         )
     logits, mean = last_layout(model).gather(got.logits), averaged(torch.cat(list(used[1].values())))
+    assert got.logits.shape[1] < real.shape[1]
     assert used[0].keys() == used[1].keys()  # on every rank, as DDP needs
     assert_close(mean, torch.cat(list(used[0].values())))
     assert_close(got.loss, expected.loss)

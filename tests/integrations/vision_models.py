@@ -1,5 +1,6 @@
 """Tiny vision-language models, and prompts for them as their processors would make."""
 
+import inspect
 from functools import cache
 
 import torch
@@ -26,6 +27,11 @@ CONFIGS = {
         **_QWEN,
         "text_config": {**_TEXT, **_QWEN_ROPE},
         "vision_config": {**_QWEN_TOWER, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]},
+    },
+    "Qwen3_5": {
+        **_QWEN,
+        "text_config": {**_TEXT, "layer_types": ["linear_attention", "full_attention"]},
+        "vision_config": {**_QWEN_TOWER, "num_position_embeddings": 16},
     },
     "Gemma3": {
         "image_token_index": IMAGE,
@@ -67,8 +73,8 @@ def prompts(family, *rows, frames=0):
     for sequence, (_, *lengths) in zip(sequences, rows, strict=True):
         for length in lengths:
             sequence += [START, *[IMAGE] * 4, END, *text(length)]
-    if frames:  # Qwen3-VL sets each frame apart
-        runs = [4] * frames if family == "Qwen3VL" else [4 * frames]
+    if frames:  # Qwen3 sets each frame apart
+        runs = [4] * frames if family.startswith("Qwen3") else [4 * frames]
         sequences[-1] += [token for run in runs for token in (START, *[VIDEO] * run, END)] + text(3)
     longest, images = max(map(len, sequences)), sum(len(row) - 1 for row in rows)
     ids = torch.tensor([[0] * (longest - len(sequence)) + sequence for sequence in sequences])
@@ -83,6 +89,15 @@ def prompts(family, *rows, frames=0):
     elif family == "Gemma4":
         places = torch.cartesian_prod(torch.arange(4), torch.arange(4)).repeat(images, 1, 1)
         inputs |= {"mm_token_type_ids": kinds, "pixel_values": noise(images, 16, 12), "image_position_ids": places}
+        if frames:
+            video = {
+                "pixel_values_videos": noise(frames, 16, 12),
+                "video_position_ids": places[:1].repeat(frames, 1, 1),
+            }
+            if "num_frames_per_video" in inspect.signature(transformers.Gemma4Model.forward).parameters:
+                inputs |= {**video, "num_frames_per_video": torch.tensor([frames])}
+            else:  # older releases have an axis of videos
+                inputs |= {name: x.unsqueeze(0) for name, x in video.items()}
     else:
         inputs["pixel_values"] = noise(images, 3, 4, 4)
         if family == "Gemma3":

@@ -15,12 +15,12 @@ from sp_attn.integrations.transformers import acceptance, cache, trl_head
 from sp_attn.integrations.transformers.current import Trial, current, replayed_with, running
 from sp_attn.integrations.transformers.generation import align_random_state, settle
 from sp_attn.integrations.transformers.heads import Head
-from sp_attn.integrations.transformers.inputs import CACHE_NAMES, Inputs, by_name, device_of, setting
+from sp_attn.integrations.transformers.inputs import CACHE_NAMES, HEAD_ARGUMENTS, Inputs, by_name, device_of, setting
 from sp_attn.integrations.transformers.loss import deferring_logits
 from sp_attn.integrations.transformers.parts import arguments_of, modules_inside, modules_outside, takes_any_keyword
 from sp_attn.integrations.transformers.replaying import run_layers
 from sp_attn.integrations.transformers.state import State
-from sp_attn.integrations.transformers.step import HEAD_ARGUMENTS, Step
+from sp_attn.integrations.transformers.step import Step
 
 _GATHERED = ("last_hidden_state", "hidden_states", "router_logits")
 _WHOLE_ALREADY = ("pooler_output",)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from sp_attn.integrations import comparison
 from sp_attn.integrations.transformers.current import current_step, is_probing, running
+from sp_attn.integrations.transformers.inputs import HEAD_ARGUMENTS
 from sp_attn.integrations.transformers.parts import arguments_of, takes_any_keyword
 from sp_attn.integrations.transformers.probe import Probe, Sample
 
@@ -33,7 +34,8 @@ class _HeadProbe(Probe):
 
     def run_decoder(self, stock: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         if self.decoded is None:
-            self.decoded = stock(**{**inputs, "use_cache": False})
+            own = {name: value for name, value in inputs.items() if name not in HEAD_ARGUMENTS}  # as in a real step
+            self.decoded = stock(**{**own, "use_cache": False})
         if self.held is None:
             return copy.copy(self.decoded)
         return dataclasses.replace(self.decoded, last_hidden_state=self.decoded.last_hidden_state[:, self.held])

@@ -16,6 +16,8 @@ from sp_attn.integrations.transformers.parts import arguments_of
 
 Inputs = dict[str, Any]  # a forward's arguments, by name
 CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output's field; releases have either or both
+# A step takes these from the call of the model, and all others from the call of its decoder.
+HEAD_ARGUMENTS = ("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep")
 # Qwen3-VL adds image features in its first layers. They are [tokens that the mask marks, width], for each layer.
 VISUAL_MASK, VISUAL_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"
 PER_TOKEN = ("token_type_ids", "per_layer_inputs", VISUAL_MASK)  # further arguments that are [batch, tokens, ...]

@@ -17,16 +17,20 @@ from sp_attn.integrations.transformers import cache, documents
 from sp_attn.integrations.transformers import inputs as checks
 from sp_attn.integrations.transformers.acceptance import refuse_failure, refuse_mixing
 from sp_attn.integrations.transformers.heads import Head
-from sp_attn.integrations.transformers.inputs import CACHE_NAMES, VISUAL_FEATURES, VISUAL_MASK, Inputs, setting
+from sp_attn.integrations.transformers.inputs import (
+    CACHE_NAMES,
+    HEAD_ARGUMENTS,
+    VISUAL_FEATURES,
+    VISUAL_MASK,
+    Inputs,
+    setting,
+)
 from sp_attn.integrations.transformers.layer_mask import ReadyMasks
 from sp_attn.integrations.transformers.patterns import Pattern
 from sp_attn.integrations.transformers.probe import Findings
 from sp_attn.integrations.transformers.state import State
 from sp_attn.integrations.transformers.targets import targets_of
 from sp_attn.plan.retention import MOST_STEP_TOKENS
-
-# A step takes these from the call of the model, and all others from the call of its decoder.
-HEAD_ARGUMENTS = ("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep")
 
 
 class Step:

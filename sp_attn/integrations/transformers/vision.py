@@ -14,8 +14,7 @@ from sp_attn.integrations.comparison import tensors_in
 from sp_attn.integrations.transformers.current import Trial, current, running
 from sp_attn.integrations.transformers.forward import ModelCall
 from sp_attn.integrations.transformers.generation import settle
-from sp_attn.integrations.transformers.inputs import Inputs, by_name
-from sp_attn.integrations.transformers.step import HEAD_ARGUMENTS
+from sp_attn.integrations.transformers.inputs import HEAD_ARGUMENTS, Inputs, by_name
 
 # The model types that take each image and frame alone. Those that can have any tower list the ones that do so too.
 _SEPARATE_FRAMES: dict[str, tuple[str, ...] | None] = {
@@ -61,7 +60,7 @@ def encode_in_shares(owner: Any, stock: Callable[..., Any], /, *args: Any, **kwa
     ranks = state.group.resolve()
     inputs = by_name(stock, args, kwargs)
     is_collective = isinstance(call, ModelCall) or (call is None and state.generation is not None)
-    if not is_collective or ranks.size == 1 or not _can_be_dealt(inputs):
+    if not is_collective or ranks.size == 1 or not _can_be_dealt(owner, inputs):
         return stock(**inputs)
 
     with _told_to_all_ranks(call), state.check.step() as fields:
@@ -73,22 +72,20 @@ def encode_in_shares(owner: Any, stock: Callable[..., Any], /, *args: Any, **kwa
         with running(Trial()):  # a video's method may call the images'
             outputs = stock(**_cut(inputs, share if share.items else stand_in))
 
-    features: dict[str, Any] = {"pooler_output": _gathered(outputs.pooler_output, share, state.group)}
+    whole = type(outputs)()  # without the tower's hidden states, which would be this rank's alone
+    whole.pooler_output = _gathered(outputs.pooler_output, share, state.group)
     if (layers := outputs.get("deepstack_features")) is not None:
-        features["deepstack_features"] = [_gathered(x, share, state.group) for x in layers]
-    return type(outputs)(**features)
+        whole.deepstack_features = [_gathered(x, share, state.group) for x in layers]
+    return whole
 
 
-def _can_be_dealt(inputs: Inputs) -> bool:
+def _can_be_dealt(owner: Any, inputs: Inputs) -> bool:
     """Not with tables that were computed for all frames, or if more than the features is asked for."""
     has_tables = any(tensors_in(inputs[name]) for name in inputs.keys() - _UNDERSTOOD)
     asks_for_more = inputs.get("output_hidden_states") or inputs.get("output_attentions")
+    has_names = owner.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
     has_pixels = any(isinstance(inputs.get(name), Tensor) and inputs[name].numel() for name in _PIXELS)
-    return (
-        has_pixels
-        and bool(inputs.get("return_dict"))
-        and not (has_tables or asks_for_more or inputs.get("image_sizes") is not None)
-    )
+    return has_pixels and has_names and not (has_tables or asks_for_more or inputs.get("image_sizes") is not None)
 
 
 @contextmanager
