@@ -138,7 +138,8 @@ def _with_backward(function: Callable[..., Tensor], inputs: tuple[Tensor, ...], 
 
 
 def measure(world: ReplayWorld, names: list[str], shape: Shape, device: torch.device) -> list[dict[str, Any]]:
-    layer, rows, samplers = build_layer(shape, device), [], []
+    rows: list[dict[str, Any]] = []
+    layer, samplers = build_layer(shape, device), []
     for name in names:
         for subject, call in calls_of(Contender(name, shape.tokens, device), layer, shape):
             call()  # fla tunes its kernels

@@ -4,8 +4,9 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
+import transformers
 
+from benchmarks.sweep.language_models import build_class
 from sp_attn import RankMismatchError
 from sp_attn.integrations.transformers import last_layout, parallelize, verify
 from tests import graphs
@@ -17,7 +18,7 @@ from tests.integrations.transformers_models import (
     device,  # noqa: F401
     packed,
 )
-from tests.integrations.vision_models import CONFIGS, built, prompts
+from tests.integrations.vision_models import CONFIGS, IMAGE, built, prompts
 
 
 def pair(family, **options):
@@ -102,5 +103,14 @@ def test_bad_images_are_refused_on_every_rank():
         model(**{**inputs, "pixel_values": inputs["pixel_values"] + RANK})
     with pytest.raises(ValueError, match="Pass all that the processor returned"):
         model(**{**inputs, "pixel_values": inputs["pixel_values"][16:]})
-    dist.barrier()
     assert_trains_alike(stock, model, inputs)
+
+
+def test_one_mask_for_all_layers_with_a_bidirectional_prefix():
+    tower = {"num_hidden_layers": 1, "image_size": 4, "patch_size": 2, "vision_use_head": False, "projection_dim": 64}
+    text = {"num_hidden_layers": 2, "use_bidirectional_attention": False}
+    changes = {"image_token_index": IMAGE, "projection_dim": 64, "text_config": text, "vision_config": tower}
+    stock = build_class(transformers.PaliGemmaForConditionalGeneration, changes)
+    inputs = prompts("PaliGemma", (1, 20))
+    inputs["token_type_ids"] = (torch.arange(27) >= 15).long().unsqueeze(0)  # 0 marks the prefix
+    assert_close(parallelize(copy.deepcopy(stock))(**inputs).logits, stock(**inputs).logits)

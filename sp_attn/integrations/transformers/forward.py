@@ -96,7 +96,7 @@ def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs:
 
     def layers(local: Inputs) -> Any:
         if step.ready_masks is not None:
-            local = {**local, "attention_mask": step.ready_masks.for_step(step)}
+            local = {**local, "attention_mask": step.ready_masks.for_step(step, local["attention_mask"])}
         return stock(**local, sp_attn_step=step) if takes_any_keyword(decoder) else stock(**local)
 
     replays = replayed_with(step, decoder) if step.checkpoints else nullcontext()

@@ -35,7 +35,11 @@ class LayerMask:
 @torch.compiler.disable
 def describe_mask(*, mask_function: Callable[..., Any], attention_mask: Tensor | None = None, **_: Any) -> LayerMask:
     """The other arguments describe this rank's shard. Padding and documents come from the `Step`, which saw all."""
-    return LayerMask(pattern_of(mask_function), current(), attention_mask)
+    step = current()
+    ready = getattr(step, "ready_masks", None)
+    if ready is not None and None in ready.masks:  # the stock code returns a finished mask as it is
+        return LayerMask(ready.masks[None].pattern, step)
+    return LayerMask(pattern_of(mask_function), step, attention_mask)
 
 
 class ReadyMasks(NamedTuple):
@@ -61,7 +65,8 @@ class ReadyMasks(NamedTuple):
     def is_causal(self) -> bool:
         return all(mask.pattern.causal for mask in self.masks.values())
 
-    def for_step(self, step: Any) -> Any:
-        """The argument again, for the layers of `step`."""
-        masks = {kind: LayerMask(mask.pattern, step) for kind, mask in self.masks.items()}
-        return masks.get(None, masks)
+    def for_step(self, step: Any, local_padding: Tensor) -> Any:
+        """The decoder's argument. It would take a lone mask for a tensor, so that reaches it in `describe_mask`."""
+        if None in self.masks:
+            return local_padding
+        return {kind: LayerMask(mask.pattern, step) for kind, mask in self.masks.items()}

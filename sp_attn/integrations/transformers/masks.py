@@ -30,6 +30,8 @@ def masks_for(step: Any, pattern: Pattern) -> list[RowsMask]:
     past, total = step.past, step.past + step.layout.seq_len
     if not pattern.causal:
         raise UnsupportedError("this layer attends in bidirectional chunks; only causal ones are supported")
+    if pattern.spans is not None and step.ready_masks is None:
+        raise UnsupportedError("this decoder finds its image spans by itself, but it sees only this rank's tokens")
     masks, first_row = [], 0
     for slices, rows in groupby(_slices_of(row, step, pattern) for row in range(len(step.starts))):
         count = len(list(rows))
