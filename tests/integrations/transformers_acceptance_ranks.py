@@ -188,7 +188,7 @@ def test_verify_finds_what_only_long_inputs_show():
 
 
 SWEEP_SAMPLE = {
-    **dict.fromkeys(("deepseek_v3", "diffllama", "gemma4_text", "gpt2", "opt", "qwen3_next"), sweep.EXACT),
+    **dict.fromkeys(("deepseek_v3", "diffllama", "gemma4_text", "gpt2", "opt", "zamba2"), sweep.EXACT),
     **dict.fromkeys(("bloom", "jamba"), sweep.REFUSED),
     "moshi": sweep.TRAINING_ONLY,  # its stock cache rolls, though its mask has no window
 }

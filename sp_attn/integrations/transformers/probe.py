@@ -230,7 +230,7 @@ def _cache_layers(calls: list[_AttentionCall], decoder: Any) -> tuple[int, ...]:
             layers.append(shared)
             continue
         named = getattr(call.module, "layer_idx", None)
-        layer = number if named is None else named
+        layer = number if named is None or named < 0 else named  # Zamba's shared blocks have -1
         layers.append(max(count - 1, *layers) + 1 if layer in layers else layer)
     return tuple(layers)
 
