@@ -1,4 +1,4 @@
-"""Recurrent layers on a sharded sequence, around kernels that were written for a whole one. See docs/hybrids.md."""
+"""Recurrent layers on a sharded sequence, around kernels that were written for a whole one."""
 
 from sp_attn.features.recurrent.convolution import convolve
 from sp_attn.features.recurrent.pieces import SplitSequence
