@@ -114,6 +114,12 @@ def test_chunks_start_anew_in_each_document():
     assert_close(model(IDS, position_ids=packed([8, 21])).logits, expected)
 
 
+def test_chunks_after_old_tokens_are_freed():
+    stock, model = pair_of("llama4_text")
+    settings = {**left_padded(60, 41), "max_new_tokens": 8}
+    assert torch.equal(model.generate(**settings, prefill_chunk_size=13), stock.generate(**settings))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_generate(family):
     stock, model = pair_of(family)
