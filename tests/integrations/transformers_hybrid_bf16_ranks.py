@@ -19,15 +19,21 @@ from sp_attn.features.recurrent import scans
 from sp_attn.integrations.transformers import parallelize
 from tests.distributed.harness import ON_GPU
 from tests.integrations.transformers_bf16_ranks import assert_as_accurate, show  # noqa: F401
-from tests.integrations.transformers_models import averaged, cache_of, device, passed  # noqa: F401
+from tests.integrations.transformers_models import averaged, cache_of, joined_world, passed
 
 PROMPT, STEPS = (4093, 4) if ON_GPU else (253, 2)
 WIDTH, HEAD_DIM, KEY_HEADS = (1024, 128, 16) if ON_GPU else (64, 8, 2)
 IDS = torch.randint(1, 512, (1, PROMPT + STEPS), generator=torch.Generator().manual_seed(0))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def device():
+    """fla tunes its kernels for minutes, and one rank may wait that long for another."""
+    yield from joined_world(timeout_s=900 if ON_GPU else 120)
+
+
 @pytest.fixture(scope="module")
-def models(device):  # noqa: F811
+def models(device):
     config = transformers.Qwen3_5TextConfig(
         **{"vocab_size": 512, "hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 4},
         **{"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 2 * HEAD_DIM},
@@ -62,20 +68,6 @@ def test_the_model_calls_fla():
     assert inspect.getclosurevars(kernel).nonlocals["implementation"].__module__.startswith("fla.")
 
 
-def test_a_training_step(models, show):  # noqa: F811
-    def run(model):
-        ids = IDS[:, :PROMPT].to(model.device)
-        model.train()(ids, labels=ids, use_cache=False).loss.backward()
-        return {name: weight.grad.float() for name, weight in model.named_parameters()}
-
-    results = results_of(models, run)
-    results["split"] = {name: averaged(x) for name, x in results["split"].items()}
-    # The gates' gradients are small beside the others, and would hide among them.
-    for part in ("", "in_proj_qkv", "in_proj_a", "in_proj_b", "conv1d"):
-        chosen = {who: [x.flatten() for name, x in found.items() if part in name] for who, found in results.items()}
-        assert_as_accurate(show, f"gradients of {part or 'all'}", {who: torch.cat(x) for who, x in chosen.items()})
-
-
 @pytest.mark.parametrize("steps", [0, STEPS], ids=["prefill", "decode"])
 @torch.no_grad()
 def test_inference(models, show, steps):  # noqa: F811
@@ -87,3 +79,23 @@ def test_inference(models, show, steps):  # noqa: F811
         return torch.cat(decoded, 1) if steps else outputs.logits
 
     assert_as_accurate(show, "decode" if steps else "prefill", results_of(models, run))
+
+
+@pytest.fixture(scope="module")
+def slopes(models):
+    """Of one training step, by model and weight."""
+
+    def run(model):
+        ids = IDS[:, :PROMPT].to(model.device)
+        model.train()(ids, labels=ids, use_cache=False).loss.backward()
+        return {name: weight.grad.float() for name, weight in model.named_parameters()}
+
+    results = results_of(models, run)
+    return results | {"split": {name: averaged(x) for name, x in results["split"].items()}}
+
+
+# The gates' gradients are small beside the others, and would hide among them.
+@pytest.mark.parametrize("part", ["", "in_proj_qkv", "in_proj_a", "in_proj_b", "conv1d"])
+def test_a_training_step(slopes, show, part):  # noqa: F811
+    chosen = {who: [x.flatten() for name, x in found.items() if part in name] for who, found in slopes.items()}
+    assert_as_accurate(show, f"gradients of {part or 'all'}", {who: torch.cat(x) for who, x in chosen.items()})

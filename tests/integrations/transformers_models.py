@@ -41,8 +41,12 @@ _SPECIAL = {
 
 @pytest.fixture(scope="session", autouse=True)
 def device():
-    """Joins the process group."""
-    yield init_world(timeout_s=120)
+    yield from joined_world(timeout_s=120)
+
+
+def joined_world(timeout_s):
+    """Yields this rank's device while it is in the process group."""
+    yield init_world(timeout_s=timeout_s)
     if dist.is_initialized():  # each file that imports this has a copy of its own
         dist.barrier()
         dist.destroy_process_group()
