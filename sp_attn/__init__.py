@@ -5,6 +5,7 @@ import sys
 from sp_attn.attention import SPAttention
 from sp_attn.call.by_head import map_heads
 from sp_attn.errors import RankMismatchError, UnsupportedError
+from sp_attn.features.quantization import Quantization
 from sp_attn.features.skip_softmax import SkipCalibration, SkipSoftmax
 from sp_attn.features.video_sparse import VideoSparse, video_sparse_attn
 from sp_attn.kv_cache import ShardedKVCache
@@ -17,6 +18,7 @@ __all__ = [
     "Link",
     "Links",
     "Mask",
+    "Quantization",
     "RankMismatchError",
     "SPAttention",
     "ShardedKVCache",

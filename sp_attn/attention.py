@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sp_attn.call.admission import Settings, admit
 from sp_attn.call.cached import attend_with_cache, explain_with_cache
+from sp_attn.call.deviation import Deviation, measure_deviation
 from sp_attn.call.eager import attend
 from sp_attn.call.explanation import Explanation, explain
 from sp_attn.call.in_graph import attend_in_graph
@@ -16,6 +17,7 @@ from sp_attn.call.options import Options
 from sp_attn.call.request import Arguments
 from sp_attn.call.traced import recipe_of
 from sp_attn.comm.group import GroupLike, GroupRef
+from sp_attn.features.quantization import Quantization
 from sp_attn.features.skip_softmax import SkipSoftmax
 from sp_attn.features.video_sparse import VideoSparse
 from sp_attn.kv_cache import ShardedKVCache
@@ -50,6 +52,7 @@ class SPAttention(torch.nn.Module):
         dropout_p: float = 0.0,
         skip_softmax: SkipSoftmax | None = None,
         sparse: VideoSparse | None = None,
+        quantization: Quantization | None = None,
         deterministic: bool = False,
         check: bool = True,
         timeout: float | None = None,
@@ -59,7 +62,7 @@ class SPAttention(torch.nn.Module):
         reference = GroupRef(group)
         options = Options(
             *(strategy, ulysses_degree, backend, causal, window_size, softmax_scale, softcap, skip_softmax),
-            *(sparse, deterministic, Links() if links is None else links, dropout_p),
+            *(sparse, deterministic, Links() if links is None else links, dropout_p, quantization),
         )
         options.check_for(reference.known_size())
         self._settings = Settings(reference, options, flag("check", check), timeout_seconds(timeout))
@@ -105,16 +108,17 @@ class SPAttention(torch.nn.Module):
 
     def explain(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any) -> Explanation:
         """The plan for the same call. With a layout, one rank may ask alone; without one, all must."""
-        if unknown := sorted(arguments.keys() - _CALL_KEYWORDS):
-            raise TypeError(f"explain() has no argument {unknown[0]!r}; it takes a call's: {', '.join(_CALL_KEYWORDS)}")
-        call = Arguments(q, k, v, layout, **arguments)
-        if autocast := autocast_device(q):
-            q, k, v, gate = follow_autocast(autocast, q, k, v, call.gate)
-            call = call._replace(q=q, k=k, v=v, gate=gate)
+        call = _call_for("explain", q, k, v, layout, arguments)
         settings, _ = self._for_this_mode()
         group = settings.group.resolve()
         request = admit(settings, group, call, check=False).request
         return explain(request, group.rank) if call.cache is None else explain_with_cache(request, call, group.rank)
+
+    def measure_error(
+        self, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None = None, **arguments: Any
+    ) -> Deviation:
+        """Make the same call with `quantization` and without, and say how far apart the outputs are. Collective."""
+        return measure_deviation(self._for_this_mode()[0], _call_for("measure_error", q, k, v, layout, arguments))
 
     def _for_this_mode(self) -> tuple[Settings, str]:
         if self._in_evaluation is None or self.training:
@@ -129,6 +133,18 @@ class SPAttention(torch.nn.Module):
     def extra_repr(self) -> str:
         options = self._settings.options
         return f"strategy={options.strategy!r}, backend={options.backend!r}, causal={options.causal}"
+
+
+def _call_for(
+    method: str, q: Tensor, k: Tensor, v: Tensor, layout: Layout | None, arguments: dict[str, Any]
+) -> Arguments:
+    if unknown := sorted(arguments.keys() - _CALL_KEYWORDS):
+        raise TypeError(f"{method}() has no argument {unknown[0]!r}; it takes a call's: {', '.join(_CALL_KEYWORDS)}")
+    call = Arguments(q, k, v, layout, **arguments)
+    if autocast := autocast_device(q):
+        q, k, v, gate = follow_autocast(autocast, q, k, v, call.gate)
+        call = call._replace(q=q, k=k, v=v, gate=gate)
+    return call
 
 
 _ARGUMENT_NAMES = frozenset(("group", *(SPAttention.__init__.__kwdefaults__ or ())))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from sp_attn.kernels.pairs import Pairs
 from sp_attn.plan.geometry.blocks import Block, BlockRules
+from sp_attn.plan.rounding import Rounding
 
 HALF_DTYPES = (torch.float16, torch.bfloat16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
@@ -32,6 +33,12 @@ class Feature(Flag):
     VIDEO_SPARSE = auto()
     BACKWARD = auto()
     DETERMINISTIC_BACKWARD = auto()
+    FP8_BY_HEAD = auto()  # q, k and v in FP8, with one scale for each head
+    FP8_BY_ROW = auto()  # with a scale for each row of q and k
+    INT8 = auto()  # likewise, with q and k in INT8
+
+
+EIGHT_BIT_FEATURES = Feature.FP8_BY_HEAD | Feature.FP8_BY_ROW | Feature.INT8
 
 
 class Gap(NamedTuple):
@@ -93,6 +100,12 @@ class KernelParams(NamedTuple):
     deterministic: bool = False
     skip_threshold: float | None = None  # skip-softmax's factor over the whole key length; None: dense
     sm_margin: int = 0  # SMs to leave to a transfer in flight; a hint that never changes a result
+    rounding: Rounding | None = None
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the kernel gets q, k and v in 8 bits."""
+        return self.rounding is not None and self.rounding.kernel is not None
 
 
 class Kernel(ABC):
@@ -104,9 +117,12 @@ class Kernel(ABC):
 
     q [batch, rows, heads, head_dim]; k [batch, keys, kv_heads, head_dim]; v [batch, keys, kv_heads, value_dim]
     key_mask: None, or bool [batch, 1 or heads, keys]; masked slots of k and v may hold NaN
+
+    If `params.is_rounded`, they are bytes in the rows of `params.rounding`, and the output is left without V's scale.
     """
 
     pairs: Pairs | None = None  # a kernel that declares PATTERN or DROPOUT applies these
+    head_scales: tuple[Tensor, Tensor] | None = None  # of q and k under FP8_BY_HEAD, each fp32 [batch, kv_heads]
 
     def __init__(self, blocks: tuple[Block, ...], params: KernelParams) -> None:
         self.blocks = blocks
@@ -116,6 +132,12 @@ class Kernel(ABC):
         """For one run, since they change from run to run. The tables are shared."""
         kernel = copy.copy(self)
         kernel.pairs = pairs
+        return kernel
+
+    def with_head_scales(self, head_scales: tuple[Tensor, Tensor]) -> Self:
+        """For one run, like `with_pairs`."""
+        kernel = copy.copy(self)
+        kernel.head_scales = head_scales
         return kernel
 
     @abstractmethod

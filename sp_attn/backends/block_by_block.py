@@ -20,8 +20,8 @@ class BlockByBlock(Kernel):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
         batch, length, heads, _ = q.shape
-        out = q.new_zeros(batch, length, heads, v.shape[3])
-        lse = q.new_full((batch, heads, length), -torch.inf, dtype=accumulation_dtype(q.dtype))
+        out = q.new_zeros(batch, length, heads, self.params.value_dim, dtype=self.params.dtype)
+        lse = q.new_full((batch, heads, length), -torch.inf, dtype=accumulation_dtype(self.params.dtype))
         for block in self.blocks:
             kernel, rows, keys = self._call_of(block)
             mask = None if key_mask is None else key_mask[:, :, keys]
@@ -42,5 +42,7 @@ class BlockByBlock(Kernel):
 
     def _call_of(self, block: Block) -> tuple[Kernel, slice, slice]:
         kernel = self._kernel_of_shape(block.rows, block.keys, block.band)
+        if self.head_scales:
+            kernel = kernel.with_head_scales(self.head_scales)
         rows, keys = slice(block.q_start, block.q_stop), slice(block.k_start, block.k_stop)
         return kernel.with_pairs(self.pairs.cut(rows, keys)) if self.pairs else kernel, rows, keys

@@ -19,7 +19,12 @@ from sp_attn.plan.geometry.blocks import FULL, Block, BlockRules
 _DECODE_ROWS = 16
 _MOST_TILE_KEYS = 256  # more than any of FA3's tiles has
 _BACKWARD = Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD
-_FEATURES_BY_FLAG = {"BACKWARD": _BACKWARD, "LOCAL": Feature.WINDOW, "SOFTCAP": Feature.SOFTCAP}
+_FEATURES_BY_FLAG = {
+    "BACKWARD": _BACKWARD,
+    "LOCAL": Feature.WINDOW,
+    "SOFTCAP": Feature.SOFTCAP,
+    "FP8": Feature.FP8_BY_HEAD,
+}
 
 
 class _Build(NamedTuple):
@@ -105,7 +110,28 @@ class SplitKeysKernel(Fa3Kernel):
         return Fa3Kernel(self.build, tuple(blocks), self.params)
 
 
+class Fp8Kernel(Fa3Kernel):
+    """Rows that share their head's scale hold nothing but values, so they are FP8 tensors as they lie."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        out, lse = self._forward(q, k, v, None) if self.is_dense else FlashKernel.forward(self, q, k, v, key_mask)
+        return out.to(self.params.dtype), lse  # FA3's is bf16
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, segments: Segments | None) -> tuple[Tensor, Tensor]:
+        assert self.head_scales is not None
+        q_scale, k_scale = self.head_scales
+        varlen = segments._asdict() if segments else {}
+        if segments:  # it wants a row of scales for each segment
+            per_batch_row = (len(segments.cu_seqlens_q) - 1) // self.params.batch
+            q_scale, k_scale = (x.repeat_interleave(per_batch_row, 0) for x in self.head_scales)
+        operands = (x.view(torch.float8_e4m3fn) for x in (q, k, v))
+        result = self._call_forward(*operands, q_descale=q_scale, k_descale=k_scale, **varlen)
+        return out_and_lse(result, "FlashAttention-3")
+
+
 def _kernel_for_shape(build: _Build, blocks: tuple[Block, ...], params: KernelParams) -> Fa3Kernel:
+    if params.is_rounded:
+        return Fp8Kernel(build, blocks, params)
     if len(blocks) > 1 or blocks[0].rows > _DECODE_ROWS:
         return Fa3Kernel(build, blocks, params)
     # Parts are equal runs of whole tiles. With at least splits^2 tiles, none of them is empty and so left unwritten.
@@ -158,7 +184,7 @@ _FORWARD_BUILD = _Build("fa3_fwd_interface", "fa3_fwd_config", _bind_operator)
 _CAPABILITIES = Capabilities(
     devices=("cuda",),
     dtypes=HALF_DTYPES,
-    features=FLASH_FEATURES,
+    features=FLASH_FEATURES | Feature.FP8_BY_HEAD,
     rules=BlockRules("varlen"),
     archs=range(80, 91),
     head_dims=FLASH_HEAD_DIMS,
@@ -167,6 +193,8 @@ _CAPABILITIES = Capabilities(
     gaps=(
         Gap(Feature.DETERMINISTIC_BACKWARD, head_dims=range(200, 257, 8)),
         Gap(Feature.DETERMINISTIC_BACKWARD, archs=range(80, 90)),  # it takes the flag, but adds to dq in any order
+        Gap(Feature.FP8_BY_HEAD, archs=range(80, 90)),
+        Gap(Feature.FP8_BY_HEAD, head_dims=range(8, 249, 16)),
     ),
     most_vanishing_keys=32,
 )
@@ -183,7 +211,9 @@ BACKENDS = (
     Backend(
         name="fa3",
         label="fa3-fwd",
-        capabilities=replace(_CAPABILITIES, dtypes=(torch.bfloat16,), features=Feature.SOFTCAP | Feature.KEY_MASK),
+        capabilities=replace(
+            _CAPABILITIES, dtypes=(torch.bfloat16,), features=Feature.SOFTCAP | Feature.KEY_MASK | Feature.FP8_BY_HEAD
+        ),
         kernel=partial(_kernel_for_shape, _FORWARD_BUILD),
         probe=partial(_probe, _FORWARD_BUILD),
         install="pip install fa3-fwd",

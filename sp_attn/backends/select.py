@@ -38,6 +38,9 @@ _FEATURE_REFUSALS = {
     Feature.VIDEO_SPARSE: "does not support video sparse attention (sparse)",
     Feature.BACKWARD: "has no backward",
     Feature.DETERMINISTIC_BACKWARD: "has no deterministic backward",
+    Feature.FP8_BY_HEAD: "does not support Quantization(kernel='fp8')",
+    Feature.FP8_BY_ROW: "does not support Quantization(kernel='fp8') with key_mask, mask, cu_seqlens or softcap",
+    Feature.INT8: "does not support Quantization(kernel='int8')",
 }
 _BACKWARD_FEATURES = Feature.BACKWARD | Feature.DETERMINISTIC_BACKWARD
 UNUSABLE = "cannot be used as it is installed"

@@ -11,7 +11,7 @@ from sp_attn.cache_storage.reserved import Reserved
 from sp_attn.call.admission import Settings, admit
 from sp_attn.call.explanation import Explanation, explain, explain_decode
 from sp_attn.call.programs import keeps_kv_home, prepare_decode, prepare_for_cache
-from sp_attn.call.request import Arguments, Request
+from sp_attn.call.request import Arguments, Request, without_quantization
 from sp_attn.call.steps import WHAT_A_STEP_IS, step_for
 from sp_attn.comm import agreement
 from sp_attn.comm.group import Group
@@ -20,6 +20,7 @@ from sp_attn.mask import pattern_on
 from sp_attn.plan.geometry.placement import contiguous
 from sp_attn.plan.geometry.without_keys import reaches_freed
 from sp_attn.plan.holders import grow
+from sp_attn.plan.retention import MOST_STEP_TOKENS
 from sp_attn.runtime.decode_step import DecodeStep
 from sp_attn.support.devices import is_capturing
 from sp_attn.support.limits import Limit
@@ -34,6 +35,8 @@ def attend_with_cache(settings: Settings, call: Arguments) -> tuple[Tensor, Tens
     with agreement.one_at_a_time(group):
         new = admit(settings, group, call, settings.checks(call)).request
         _check_room(new, call)
+        if settings.options.quantization:
+            new = _exact_if_decoding(new, call)
         if step := step_for(new, kv_cache.retention_of(call.cache), group.rank):
             return _run_step(step, group, call)
         if is_capturing(call.q):
@@ -46,9 +49,19 @@ def attend_with_cache(settings: Settings, call: Arguments) -> tuple[Tensor, Tens
 
 def explain_with_cache(new: Request, call: Arguments, rank: int) -> Explanation:
     _check_room(new, call)
+    if new.form.options.quantization:
+        new = _exact_if_decoding(new, call)
     request = _with_cached_keys(new, call)
     step = step_for(new, kv_cache.retention_of(call.cache), rank)
     return explain_decode(request, rank, step) if step else explain(request, rank)
+
+
+def _exact_if_decoding(new: Request, call: Arguments) -> Request:
+    """A decode step reads each cached key once and sends none, so rounding them could only cost time."""
+    assert new.queries is not None
+    size, tokens = new.queries.size, new.queries.length
+    is_decoding = tokens <= MOST_STEP_TOKENS if size == 1 else keeps_kv_home(_with_cached_keys(new, call))
+    return without_quantization(new, size) if is_decoding else new
 
 
 def _check_room(new: Request, call: Arguments) -> None:

@@ -12,6 +12,8 @@ class Trait(Enum):
     HYBRID = auto()
     SKIP_SOFTMAX = auto()
     SPARSE = auto()
+    QUANTIZATION = auto()
+    QUANTIZED_KERNEL = auto()
     CACHE = auto()
     CUDNN = auto()  # asked for by name
     GRADIENTS = auto()
@@ -59,6 +61,11 @@ _NOT_WITH_CACHE = {
     Trait.SKIP_SOFTMAX: "skip_softmax, which must see all keys in order. Use one or the other.",
     Trait.CUDNN: "backend='cudnn', which would plan anew for every length. Use backend='auto'.",
 }
+_NOT_WITH_QUANTIZATION = {
+    Trait.GRADIENTS: "gradients: it has no backward. Call it under torch.no_grad(), or train without quantization.",
+    Trait.DROPOUT: "dropout_p, which is for training. Drop one of them.",
+    Trait.SPARSE: "video sparse attention (sparse): rounding would change which tiles it keeps. Use one or the other.",
+}
 
 CONFLICTS = (
     *(
@@ -79,6 +86,15 @@ CONFLICTS = (
         for trait, name in _NOT_WITH_SPARSE.items()
     ),
     *(_conflict(Trait.CACHE, trait, f"cache cannot be used with {why}") for trait, why in _NOT_WITH_CACHE.items()),
+    *(
+        _conflict(Trait.QUANTIZATION, trait, f"quantization cannot be used with {why}")
+        for trait, why in _NOT_WITH_QUANTIZATION.items()
+    ),
+    _conflict(
+        Trait.SKIP_SOFTMAX,
+        Trait.QUANTIZED_KERNEL,
+        "skip_softmax has no 8-bit kernel. Use Quantization(exchange=...) alone beside it, or drop skip_softmax.",
+    ),
     _conflict(
         Trait.SKIP_SOFTMAX,
         Trait.RING,

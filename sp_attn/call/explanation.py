@@ -12,6 +12,7 @@ from sp_attn.plan.choose import estimate, rank_strategies, strategies
 from sp_attn.plan.cost import Pricer
 from sp_attn.plan.estimate import Estimate
 from sp_attn.plan.model import Tactic
+from sp_attn.plan.rounding import Rounding
 from sp_attn.plan.schedule.lifetimes import peak_bytes
 from sp_attn.plan.schedule.passes import Passes, draft_decode
 from sp_attn.plan.schedule.steps import SIDE, Attend, AttendSparse, Schedule, Send
@@ -58,6 +59,7 @@ def explain(request: Request, rank: int) -> Explanation:
         f"forward    {forward.backend.name}: {forward.backend.label}",
         *([f"backward   {backward.backend.name}: {backward.backend.label}"] if backward else []),
         *([f"ragged     {ragged.backend.name}: the mask's small and scattered blocks"] if ragged else []),
+        *([f"8 bits     {_in_eight_bits(program.setup.params.rounding)}"] if request.form.options.quantization else []),
         f"rank {rank:<5} {waves} wave(s) of {stages} stage(s), {calls} forward kernel call(s)",
         f"bytes      {sent:,} sent, {received:,} received in the forward",
         f"memory     {peak_bytes(program.passes.steps) / 2**20:,.1f} MiB at the peak, without inputs or scratch",
@@ -80,6 +82,19 @@ def explain(request: Request, rank: int) -> Explanation:
         predicted_seconds=chosen.seconds,
         _describe=describe,
     )
+
+
+def _in_eight_bits(rounding: Rounding | None) -> str:
+    if rounding is None:
+        return "nothing, since one rank sends nothing"
+    parts = []
+    if rounding.kernel:
+        scales = "head" if rounding.scales_by_head else "row"
+        parts.append(f"the kernel: q and k in {rounding.kernel} with a scale for each {scales}, weights and v in fp8")
+    if rounding.exchange:
+        formats = ", ".join(f"{name} in {rounding.row(name).format}" for name in ("q", "k", "v", "out"))
+        parts.append(f"the exchange: {formats}")
+    return "; ".join(parts)
 
 
 def _other_strategies(request: Request, chosen: Estimate) -> list[str]:

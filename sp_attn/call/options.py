@@ -7,6 +7,7 @@ from typing import Any
 
 from sp_attn.backends.select import BACKEND_NAMES
 from sp_attn.call.compatibility import Trait, refuse_conflicts
+from sp_attn.features.quantization import Quantization
 from sp_attn.features.skip_softmax import SkipSoftmax
 from sp_attn.features.video_sparse import VideoSparse
 from sp_attn.links import Link, Links
@@ -36,6 +37,8 @@ class Options:
     deterministic: bool
     links: Links
     dropout_p: float = 0.0  # modules that the first release pickled have none
+    quantization: Quantization | None = None
+    rehearses_exchange: bool = False  # for `measure_error`: one rank rounds what several would send
 
     def __post_init__(self) -> None:
         def normalise(name: str, value: Any) -> None:
@@ -64,6 +67,12 @@ class Options:
             raise TypeError(f"sparse must be a VideoSparse(grid, sparsity=...) or None; got {self.sparse!r}")
         if self.sparse and self.sparse.grid is None:
             raise ValueError("sparse has no grid; give VideoSparse the tokens' (time, height, width)")
+        if not isinstance(self.quantization, Quantization | None):
+            raise TypeError(
+                f"quantization must be a Quantization(kernel=..., exchange=...) or None; got {self.quantization!r}"
+            )
+        if self.quantization == Quantization():
+            normalise("quantization", None)
 
     def __hash__(self) -> int:
         return hash(self.recipe)
@@ -79,6 +88,8 @@ class Options:
         skip, (intra, inter, *rest) = values["skip_softmax"], values["links"]
         values.update(skip_softmax=skip and SkipSoftmax(*skip), links=Links(Link(*intra), Link(*inter), *rest))
         values.update(sparse=values["sparse"] and VideoSparse(*values["sparse"]))
+        if quantization := values.get("quantization"):
+            values.update(quantization=Quantization(*quantization))
         return cls(**values)
 
     @cached_property
@@ -98,6 +109,10 @@ class Options:
     def skips(self) -> bool:
         return self.skip_softmax is not None and self.skip_softmax.is_configured
 
+    @property
+    def kernel_format(self) -> str | None:
+        return self.quantization.kernel if self.quantization else None
+
     def traits(self, size: int | None) -> set[Trait]:
         """`size` is the group's, or None while that is unknown."""
         has_ring = self.strategy in ("ring", "gather") or (
@@ -108,6 +123,8 @@ class Options:
             Trait.HYBRID: self.strategy == "hybrid",
             Trait.SKIP_SOFTMAX: self.skips,
             Trait.SPARSE: self.sparse is not None,
+            Trait.QUANTIZATION: self.quantization is not None,
+            Trait.QUANTIZED_KERNEL: self.kernel_format is not None,
             Trait.CUDNN: self.backend == "cudnn",
             Trait.CAUSAL: self.band[1] == 0,
             Trait.WINDOW: self.has_window,

@@ -13,9 +13,11 @@ from sp_attn.plan.choose import Conditions, Strategy, choose, estimate, rank_str
 from sp_attn.plan.cost import CPU, GPU, Machine
 from sp_attn.plan.estimate import Estimate
 from sp_attn.plan.geometry.band_mask import fitted_mask
+from sp_attn.plan.geometry.mask import Mask
 from sp_attn.plan.geometry.ranges import count, span
 from sp_attn.plan.geometry.without_keys import without_freed
 from sp_attn.plan.model import Details, Plan, Problem, Tactic
+from sp_attn.plan.rounding import Rounding
 from sp_attn.plan.schedule.passes import draft_decode, draft_passes
 from sp_attn.runtime.context import Setup
 from sp_attn.runtime.program import Program
@@ -91,8 +93,34 @@ def problem_of(request: Request) -> Problem:
             f"queries and {keys.length} keys; give the (time, height, width) of all ranks' tokens together"
         )
     band = fitted_mask(queries.length, keys.length + span(request.freed), form.options.band, boundaries)
-    mask = band if request.mask is None else masking.fitted(request.mask, band, form.has_cache)
-    return Problem(queries, keys, without_freed(mask, queries.length, request.freed), form.heads, form.kv_heads)
+    mask: Mask = band if request.mask is None else masking.fitted(request.mask, band, form.has_cache)
+    mask = without_freed(mask, queries.length, request.freed)
+    return Problem(queries, keys, mask, form.heads, form.kv_heads, _documents_with_statistics(request))
+
+
+def rounding_of(request: Request) -> Rounding | None:
+    """None if nothing is rounded, as with an 8-bit exchange alone on one rank."""
+    assert request.queries is not None
+    form, options = request.form, request.form.options
+    if options.quantization is None:
+        return None
+    kernel, exchange = options.quantization.kernel, options.quantization.exchange
+    if request.queries.size == 1 and not options.rehearses_exchange:
+        exchange = None
+    if kernel is None and exchange is None:
+        return None
+    rehearses = exchange is not None and request.queries.size == 1
+    dims = form.head_dim, form.value_dim
+    return Rounding(kernel, exchange, *dims, form.scales_by_head, options.softcap > 0, rehearses)
+
+
+def _documents_with_statistics(request: Request) -> tuple[int, ...] | None:
+    """Each has its own means and scales, so that none can spoil another's. Empty ones are left out."""
+    if request.boundaries is None or rounding_of(request) is None:
+        return None
+    boundaries = tuple(dict.fromkeys(request.boundaries))
+    Limit.ROUNDED_DOCUMENTS.check(len(boundaries) - 1)
+    return boundaries if len(boundaries) > 2 else None
 
 
 def conditions_of(request: Request) -> Conditions:
@@ -116,6 +144,7 @@ def conditions_of(request: Request) -> Conditions:
         has_ragged_kernel=ragged is not None,
         has_pattern=form.mask is not None and form.mask.has_pattern,
         has_dropout=form.options.dropout_p > 0,
+        rounding=rounding_of(request),
     )
     machine = Machine(CPU if form.device.type == "cpu" else GPU, form.options.links)
     # Skip-softmax and sparse attention decide by whole query tiles, so a head's queries stay together.
@@ -149,8 +178,10 @@ def _setup(request: Request) -> Setup:
         softcap=options.softcap,
         deterministic=options.deterministic,
         skip_threshold=None if factor is None else factor / max(keys, 1),
+        rounding=rounding_of(request),
     )
-    return Setup(params, request.selection, options.sparse, options.links.ranks_per_node, options.dropout_p)
+    documents = _documents_with_statistics(request)
+    return Setup(params, request.selection, options.sparse, options.links.ranks_per_node, options.dropout_p, documents)
 
 
 def _memory_advice(request: Request, tactic: Tactic) -> str:

@@ -1,6 +1,6 @@
 """From a call's arguments to a `Request`: validated, free of tensors, and the same on every rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -80,6 +80,15 @@ class Form(NamedTuple):
     switches: Switches = Switches()
     mask: MaskKind | None = None
 
+    @property
+    def scales_by_head(self) -> bool:
+        """Whether an FP8 kernel gets one scale for each head of q and k, which the fastest one wants.
+
+        Not where tokens may be padding, whose queries can be of any size, nor where documents differ in theirs.
+        """
+        is_plain = self.mask_heads is None and not (self.has_documents or self.mask or self.options.softcap)
+        return self.options.kernel_format == "fp8" and is_plain
+
 
 @dataclass(frozen=True)
 class Request:
@@ -146,6 +155,12 @@ def describe(options: Options, group: Group, call: Arguments) -> Request:
     return Request(form, selection, batch, queries, keys, call.cu_seqlens, mask=mask)
 
 
+@lru_cache(maxsize=64)
+def without_quantization(request: Request, size: int) -> Request:
+    form = request.form._replace(options=replace(request.form.options, quantization=None))
+    return replace(request, form=form, selection=decide(form, size))
+
+
 def traits(form: Form, size: int) -> set[Trait]:
     present = {
         Trait.GRADIENTS: form.gradients,
@@ -183,6 +198,9 @@ def decide(form: Form, size: int) -> Selection:
         Feature.DROPOUT: options.dropout_p > 0,
         Feature.SKIP_SOFTMAX: options.skips,
         Feature.VIDEO_SPARSE: options.sparse is not None,
+        Feature.FP8_BY_HEAD: form.scales_by_head,
+        Feature.FP8_BY_ROW: options.kernel_format == "fp8" and not form.scales_by_head,
+        Feature.INT8: options.kernel_format == "int8",
         Feature.BACKWARD: form.gradients,
         Feature.DETERMINISTIC_BACKWARD: form.gradients and options.deterministic,
     }

@@ -17,6 +17,9 @@ _FEATURE_NAMES = {
     Feature.VIDEO_SPARSE: "video sparse",
     Feature.BACKWARD: "backward",
     Feature.DETERMINISTIC_BACKWARD: "deterministic backward",
+    Feature.FP8_BY_HEAD: "FP8 by head",
+    Feature.FP8_BY_ROW: "FP8 by row",
+    Feature.INT8: "INT8",
 }
 _DTYPE_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
 _MOST_LISTED = 16

@@ -1,13 +1,15 @@
-"""The fastest version of pack and merge for a device. Triton is imported only when a kernel is first needed."""
+"""The fastest packing, merging and rounding for a device. Triton is imported only when a kernel is first needed."""
 
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
+from types import ModuleType
 
 import torch
 
 from sp_attn.kernels.merge import Merger, merge_plain
 from sp_attn.kernels.pack import Box, Packer, PlainPacker
+from sp_attn.kernels.rounding import plain
 
 
 @cache
@@ -22,6 +24,15 @@ def make_packer(boxes: Sequence[Box], dims: Sequence[int], batch: int, device: t
 
         return TritonPacker(boxes, dims, batch, device)
     return PlainPacker(boxes, dims, batch)
+
+
+def rounding_kernels(device: torch.device, batch: int) -> ModuleType:
+    """`rounding.plain`, or the module with the same classes in Triton."""
+    if batch and device.type == "cuda" and has_triton():
+        from sp_attn.kernels.rounding import fused
+
+        return fused
+    return plain
 
 
 def make_merger(device: torch.device, lse_dtype: torch.dtype) -> Merger:

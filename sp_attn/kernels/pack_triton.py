@@ -15,27 +15,37 @@ from sp_attn.kernels.tables import upload
 from sp_attn.plan.geometry.ranges import NOTHING, span
 
 _TILE_ELEMENTS = 8192
-_ENTRY = tl.constexpr(13)  # table words per box
+BOX_ENTRY = tl.constexpr(13)  # table words per box
+
+
+def box_table(
+    boxes: Sequence[Box], dims: Sequence[int], unit: int, tile_rows: int, device: torch.device
+) -> tuple[Tensor, int, int]:
+    """The table, the number of tiles, and the most heads in a box. The table holds each tile's box, then the boxes.
+
+    A box has its first tile, its rows, its offset and width in `unit`s, and each tensor's first head and head count.
+    """
+    box_of_tile: list[int] = []
+    entries: list[int] = []
+    for index, box in enumerate(boxes):
+        entries += (len(box_of_tile), *box.rows, box.offset // unit, row_width(box.heads, dims) // unit)
+        for heads in (*box.heads, NOTHING, NOTHING, NOTHING)[:4]:
+            entries += (heads[0], span(heads))
+        box_of_tile += [index] * -(-span(box.rows) // tile_rows)
+    slots = max(sum(map(span, box.heads)) for box in boxes)
+    return upload(box_of_tile + entries, device, torch.int64), len(box_of_tile), slots
 
 
 class TritonPacker:
-    """One program copies a tile of rows of one head. The table holds each tile's box, then the boxes."""
+    """One program copies a tile of rows of one head."""
 
     def __init__(self, boxes: Sequence[Box], dims: Sequence[int], batch: int, device: torch.device) -> None:
         columns = triton.next_power_of_2(max(dims))
         tile_rows = min(max(_TILE_ELEMENTS // columns, 1), 256)
         unit = math.gcd(*dims)  # offsets are stored in units, which tells the compiler how they are aligned
-        box_of_tile: list[int] = []
-        entries: list[int] = []
-        for index, box in enumerate(boxes):
-            entries += (len(box_of_tile), *box.rows, box.offset // unit, row_width(box.heads, dims) // unit)
-            for heads in (*box.heads, NOTHING, NOTHING, NOTHING)[:4]:
-                entries += (heads[0], span(heads))
-            box_of_tile += [index] * -(-span(box.rows) // tile_rows)
-        slots = max(sum(map(span, box.heads)) for box in boxes)
-        self.table = upload(box_of_tile + entries, device, torch.int64)
-        programs = len(box_of_tile) * batch * slots
-        numbers = (len(box_of_tile), batch, slots, *(*dims, 0, 0, 0)[:4], unit, tile_rows, columns)
+        self.table, tiles, slots = box_table(boxes, dims, unit, tile_rows, device)
+        programs = tiles * batch * slots
+        numbers = (tiles, batch, slots, *(*dims, 0, 0, 0)[:4], unit, tile_rows, columns)
         self._arguments = partial(_arguments, programs, numbers)
         self._unused = (self.table,) * (4 - len(dims))  # the kernel always takes four tensors
         self._pack = Launcher(_copy_boxes, partial(self._arguments, False, ()))
@@ -93,7 +103,7 @@ def _copy_boxes(  # type: ignore[no-untyped-def]
     slot = program % slots  # counts through the box's heads of a, then of b, and so on
     sample = (program // slots % batch).to(tl.int64)
     tile = program // slots // batch
-    entry = table + tiles + tl.load(table + tile) * _ENTRY
+    entry = table + tiles + tl.load(table + tile) * BOX_ENTRY
     in_box = (tile - tl.load(entry)) * ROWS + tl.arange(0, ROWS)
     rows = tl.load(entry + 1) + in_box
     live = rows < tl.load(entry + 2)

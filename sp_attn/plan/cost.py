@@ -7,6 +7,7 @@ from sp_attn.links import Links
 from sp_attn.plan.geometry.band_mask import pairs_in
 from sp_attn.plan.geometry.ranges import span
 from sp_attn.plan.model import SMS_FOR_NCCL, Details
+from sp_attn.plan.schedule import rounding_steps
 from sp_attn.plan.schedule import steps as kinds
 from sp_attn.plan.schedule.passes import Passes
 from sp_attn.plan.schedule.steps import SIDE, Buffer, Send, Sizes, Step
@@ -31,6 +32,14 @@ _TILE_ROWS = 128
 _IDLE_SM_COST = 0.6  # attention is bound by power, so busy SMs clock higher while others idle
 BACKWARD_COMPUTE = 3.4  # in forwards: 2.5 times the work, on slower kernels
 BACKWARD_HOST = 2  # in forwards
+# An 8-bit kernel's speed in 16-bit ones: FlashAttention-3's, with scales by head, and a guess at ours.
+_FP8_BY_HEAD_SPEED, _BY_ROW_SPEED = 1.3, 1.1
+
+
+def kernel_flops(hardware: Hardware, details: Details) -> float:
+    if details.rounding is None or details.rounding.kernel is None or hardware is CPU:
+        return hardware.flops
+    return hardware.flops * (_FP8_BY_HEAD_SPEED if details.rounding.scales_by_head else _BY_ROW_SPEED)
 
 
 class Machine(NamedTuple):
@@ -113,7 +122,8 @@ class Pricer(NamedTuple):
             q, k = step.operands["q"], step.operands["k"]
             pairs = q.shape[1] * k.shape[1] * details.sparse_share
             processors = hardware.processors
-        computing = 2 * (details.head_dim + details.value_dim) * pairs * q.shape[2] * details.batch / hardware.flops
+        flops = kernel_flops(hardware, details)
+        computing = 2 * (details.head_dim + details.value_dim) * pairs * q.shape[2] * details.batch / flops
         rounds = tiles / processors
         taken = math.ceil(rounds) if self.equal_tiles else max(rounds + 0.1, 1)
         computing *= 1 + _IDLE_SM_COST * (taken * hardware.processors / tiles - 1)
@@ -170,4 +180,12 @@ def _bytes_moved(step: Step) -> float:
             return 0 if step.fill is None else step.target.nbytes
         case kinds.Cast() | kinds.MergeRanks() | kinds.AddSinks() | kinds.SinksBackward() | kinds.MakeFinite():
             return sum(x.nbytes for x in (*step.reads(), *step.updates(), *step.makes()))
+        case rounding_steps.PackRounded():
+            return step.message.nbytes * (1 + max(x.itemsize for x in step.sources.values()))
+        case rounding_steps.UnpackRounded():
+            return step.message.nbytes * (1 + max(x.itemsize for x in step.targets.values()))
+        case rounding_steps.Measure() | rounding_steps.Summarize() | rounding_steps.RestoreLse():
+            return sum(x.nbytes for x in step.uses())
+        case rounding_steps.RestoreOutput():
+            return 2 * step.out.nbytes
     return 0

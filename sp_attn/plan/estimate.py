@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from sp_attn.plan.cost import BACKWARD_COMPUTE, BACKWARD_HOST, Hardware, Machine, Price, Pricer
+from sp_attn.plan.cost import BACKWARD_COMPUTE, BACKWARD_HOST, Hardware, Machine, Price, Pricer, kernel_flops
 from sp_attn.plan.heads import IDLE, Share, deal_heads
 from sp_attn.plan.model import Details, Tactic
 from sp_attn.plan.outline import Load, Outline
@@ -16,7 +16,7 @@ _MOST_STAGES = 5  # of a ring that are written out. Each further one costs what 
 def least_seconds(load: Load, tactic: Tactic, details: Details, hardware: Hardware) -> float:
     """What attention and launches alone take. It spares writing the schedules that cannot win, the longest ones."""
     pairs = load.pairs * (details.sparse_share or 1) * details.batch * load.heads / load.degree
-    device = 2 * (details.head_dim + details.value_dim) * pairs / hardware.flops
+    device = 2 * (details.head_dim + details.value_dim) * pairs / kernel_flops(hardware, details)
     waves = len(deal_heads(load.heads, load.kv_heads, tactic)[0])
     stages = load.stages_of(tactic)
     messages = stages + (2 if load.degree > 1 else 0)

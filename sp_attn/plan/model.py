@@ -6,6 +6,7 @@ from sp_attn.plan.geometry.blocks import Block, BlockRules, Patterned
 from sp_attn.plan.geometry.mask import Mask
 from sp_attn.plan.geometry.placement import Placement
 from sp_attn.plan.geometry.ranges import Range, Ranges, span
+from sp_attn.plan.rounding import Rounding
 
 SMS_FOR_NCCL = 4  # left free beside a transfer: a persistent attention kernel holds its SMs until it ends
 
@@ -18,6 +19,7 @@ class Problem(NamedTuple):
     mask: Mask
     heads: int
     kv_heads: int
+    documents: tuple[int, ...] | None = None  # in a call in 8 bits, the boundaries of those with their own statistics
 
 
 class Details(NamedTuple):
@@ -40,6 +42,7 @@ class Details(NamedTuple):
     has_ragged_kernel: bool = False  # beside the kernels whose rules these are
     has_pattern: bool = False
     has_dropout: bool = False
+    rounding: Rounding | None = None  # None: nothing is in 8 bits
 
 
 class Tactic(NamedTuple):

@@ -24,10 +24,11 @@ class Setup(NamedTuple):
     sparse: VideoSparse | None
     ranks_per_node: int
     dropout_p: float = 0.0
+    documents: tuple[int, ...] | None = None  # as in `Problem`
 
     def dtype_of(self, buffer: Buffer) -> torch.dtype:
         if buffer.itemsize == 1:
-            return torch.bool
+            return torch.uint8 if buffer.is_rounded else torch.bool
         dtype = self.params.dtype
         return dtype if buffer.itemsize == dtype.itemsize else accumulation_dtype(dtype)
 

@@ -9,6 +9,7 @@ class Limit(Enum):
     TOKENS = 2**30, "tokens in a sequence", "cut it into shorter ones"
     RANKS = 2**12, "ranks in a group", "spread the others over a data-parallel dimension"
     DOCUMENTS = 2**20, "documents in cu_seqlens", "pack fewer into a sequence"
+    ROUNDED_DOCUMENTS = 2**14, "documents in a call with quantization", "pack fewer, or drop quantization"
     RANGES = 2**21, "ranges in a layout", "deal tokens in longer runs"
     HEADS = 2**12, "heads", "attend to some of them at a time"
     MASK_PIECES = 2**20, "pieces in a Mask", "use larger blocks or fewer slices"

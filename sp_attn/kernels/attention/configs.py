@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from sp_attn.kernels.rounding.formats import TILE_KEYS
+
 
 class Launch(NamedTuple):
     owned: int  # tokens in the tile that a program owns
@@ -83,3 +85,8 @@ def choose_listed_launches(arch: int | None, dtype: torch.dtype, width: int, slo
     if (arch, width) == (90, 256):
         launches = launches._replace(dkdv=_HOPPER_LISTED_DKDV[slots])
     return Launches(*(x._replace(owned=min(x.owned, slots), walked=min(x.walked, slots)) for x in launches))
+
+
+def choose_rounded_launch(arch: int | None, width: int) -> Launch:
+    """For the forward in 8 bits. Off Hopper, two stages of wide tiles would not fit the shared memory."""
+    return Launch(64, TILE_KEYS, 4, 2 if arch == 90 or width <= 256 else 1)

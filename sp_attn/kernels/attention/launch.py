@@ -20,7 +20,7 @@ from sp_attn.kernels.pairs import Pairs
 from sp_attn.support.devices import arch_of
 
 
-def _mask_arguments(key_mask: Tensor | None) -> tuple[Tensor | None, int, int]:
+def mask_arguments(key_mask: Tensor | None) -> tuple[Tensor | None, int, int]:
     if key_mask is None:
         return None, 0, 0
     return key_mask, key_mask.stride(0), key_mask.stride(1) if key_mask.shape[1] > 1 else 0
@@ -91,7 +91,7 @@ class AttentionKernels:
             out,
             lse,
             tiles,
-            *_mask_arguments(key_mask),
+            *mask_arguments(key_mask),
             *(rows, keys, heads, heads // kv_heads, *self._factors),
             pairs and tables_of(pairs),
         )
@@ -112,7 +112,7 @@ class AttentionKernels:
         batch, rows, heads, _ = q.shape
         _, keys, kv_heads, _ = k.shape
         common = (
-            *_mask_arguments(key_mask),
+            *mask_arguments(key_mask),
             rows,
             keys,
             heads,

@@ -7,6 +7,8 @@ from sp_attn.plan.geometry.ranges import count, span
 from sp_attn.plan.model import Route, Stage, Wave
 from sp_attn.plan.ragged import share_calls
 from sp_attn.plan.schedule import transfers
+from sp_attn.plan.schedule.rounder import place_of, wire_at
+from sp_attn.plan.schedule.rounding_steps import AttendRounded
 from sp_attn.plan.schedule.steps import (
     MAIN,
     Attend,
@@ -55,6 +57,8 @@ class DenseWork(WaveWork):
         if sinks:
             total.add_sinks(sinks, self.wave.heads)
         out, lse = total.result()
+        if rounder := self.extras.rounder:
+            rounder.restore_output(out, lse, place_of(self.wave))
         return WaveResult(out, lse, saved={"out": out, "lse": lse})
 
     def _attend_on_one_stream(self, calls: list[list[Call]], total: SoftmaxSum) -> None:
@@ -90,12 +94,18 @@ class DenseWork(WaveWork):
         return work >= TWO_STREAM_WORK and all(_send_the_same(routes[0], route) for route in routes)
 
     def _attend(self, stage: int, number: int, call: Call, kv: Operands, key_mask: Buffer | None) -> Attended:
-        writer, q = self.writer, self.operands["q"]
+        writer, rounder, q = self.writer, self.extras.rounder, self.operands["q"]
         self._name_after(stage, number)
         out = writer.tensor("out", span(call.rows), q.shape[2])
         lse = writer.lse(span(call.rows), q.shape[2])
-        pairs = self._pairs_of(stage, call)
-        writer.add(Attend(call, q, kv["k"], kv["v"], key_mask, out, lse, writer.shares_the_device, *pairs))
+        if rounder:
+            q = rounder.for_kernel({"q": q}, place_of(self.wave))["q"]
+            kv = rounder.for_kernel(kv, place_of(self.wave, stage))
+        fields = call, q, kv["k"], kv["v"], key_mask, out, lse, writer.shares_the_device, *self._pairs_of(stage, call)
+        if rounder and rounder.rounding.kernel:
+            writer.add(AttendRounded(*fields, rounder.statistics, self.wave.kv_heads[0]))
+        else:
+            writer.add(Attend(*fields))
         return Attended(out, lse)
 
     def backward(self, dout: Buffer, saved: Operands, gradients: dict[str, GradientSum]) -> None:
@@ -168,7 +178,8 @@ class DenseWork(WaveWork):
         if self._packed and _send_the_same(self._packed.route, route):
             self._packed = self._packed._replace(route=route)
         else:
-            self._packed = transfers.pack(self.writer, route, {name: self.operands[name] for name in _KV})
+            kv = {name: self.operands[name] for name in _KV}
+            self._packed = transfers.pack(self.writer, route, kv, wire=wire_at(self.extras.rounder, self.wave))
         self._arriving[stage] = transfers.send(self.writer, self._packed)
 
     def _receive(self, stage: int) -> tuple[Operands, Buffer | None]:
@@ -176,7 +187,8 @@ class DenseWork(WaveWork):
         self._name_after(stage)
         kv = {name: self.operands[name] for name in _KV}
         if stage:
-            kv |= transfers.receive(self.writer, self._arriving.pop(stage))  # an idle wave keeps its empty ones
+            wire = wire_at(self.extras.rounder, self.wave, stage)
+            kv |= transfers.receive(self.writer, self._arriving.pop(stage), wire=wire)  # an idle wave keeps its own
         whole_mask, (_, keys, blocks, patterned) = self.extras.key_mask, self.wave.stages[stage]
         if whole_mask is None or not (blocks or patterned):
             return kv, None

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 from sp_attn.plan.model import Details, Plan
 from sp_attn.plan.schedule import transfers
-from sp_attn.plan.schedule.steps import MAIN, SIDE, Buffer, CatchUp, GatherMask, Operands, Pause, Schedule
+from sp_attn.plan.schedule.rounder import Rounder, callers_place, wire_at
+from sp_attn.plan.schedule.statistics import write_statistics
+from sp_attn.plan.schedule.steps import MAIN, SIDE, AddSinks, Buffer, CatchUp, GatherMask, Operands, Pause, Schedule
 from sp_attn.plan.schedule.transfers import Transfer
 from sp_attn.plan.schedule.waves import (
     WAVES_AHEAD,
@@ -40,17 +42,36 @@ class _ForwardWriter:
         self.writer = Writer(details)
         self.inputs = callers_tensors(self.writer, plan)
         self.extras = Extras(self._gather_key_mask(), self.inputs.get("sinks"))
+        self.brings_lse_home = details.returns_lse
+        if details.rounding:  # the sinks need the true LSE, which only the rank that holds a query can restore
+            rounder = Rounder(self.writer, details.rounding, write_statistics(self.writer, plan, self.inputs))
+            self.extras = Extras(self.extras.key_mask, rounder=rounder)
+            self.brings_lse_home |= details.has_sinks
         self.works: list[WaveWork] = []
         self.results: list[WaveResult] = []
 
     def write(self) -> ForwardPass:
         outputs = self._through_exchanges() if self.plan.waves[0].output else self._in_place()
+        if self.extras.rounder:
+            outputs = self._finish_rounded(self.extras.rounder, outputs)
         return ForwardPass(
             Schedule(self.writer.steps, self.inputs, outputs),
             self.extras.key_mask,
             operands=[work.operands for work in self.works],
             saved=[result.saved for result in self.results],
         )
+
+    def _finish_rounded(self, rounder: Rounder, outputs: Operands) -> Operands:
+        place, out, lse = callers_place(self.plan), outputs["out"], outputs.get("lse")
+        self.writer.suffix = ""
+        if rounder.rounding.rehearses_exchange and out.nbytes:
+            out = rounder.there_and_back({"out": out}, place)["out"]
+        if lse is None:
+            return {"out": out}
+        rounder.restore_lse(self.inputs["q"], lse, place)
+        if sinks := self.inputs.get("sinks"):
+            self.writer.add(AddSinks(sinks, (0, self.plan.problem.heads), out, lse))
+        return {"out": out, "lse": lse} if self.details.returns_lse else {"out": out}
 
     def _gather_key_mask(self) -> Buffer | None:
         """A byte per key: cheaper to share once than to send along with each block."""
@@ -66,12 +87,12 @@ class _ForwardWriter:
         self._open_wave(travelling(self.inputs))
         result = self.works[0].forward()
         self.results.append(result)
-        return {"out": result.out, "lse": result.lse} if self.details.returns_lse else {"out": result.out}
+        return {"out": result.out, "lse": result.lse} if self.brings_lse_home else {"out": result.out}
 
     def _through_exchanges(self) -> Operands:
         writer, waves = self.writer, self.plan.waves
         streams = self._streams()
-        inbound = Inbound(writer, self.plan, travelling(self.inputs))
+        inbound = Inbound(writer, self.plan, travelling(self.inputs), rounder=self.extras.rounder)
         in_turn = SIDE in streams
         inbound.pack(dict(enumerate(wave.inputs for wave in waves)), streams, send=1 if in_turn else WAVES_AHEAD)
         ahead = int(prefetches_a_wave_ahead(self.plan))
@@ -109,8 +130,9 @@ class _ForwardWriter:
         writer, route, result = self.writer, self.plan.waves[index].output, self.results[index]
         assert route is not None
         writer.suffix = label_of(self.plan, index)
-        leaving = [transfers.send_back(writer, route, ("out",), {"out": result.out})]
-        if self.details.returns_lse:
+        wire = wire_at(self.extras.rounder, self.plan.waves[index])
+        leaving = [transfers.send_back(writer, route, ("out",), {"out": result.out}, wire=wire)]
+        if self.brings_lse_home:
             leaving.append(transfers.send_back(writer, route, ("lse",), {"lse": writer.as_rows(result.lse)}))
         return leaving
 
@@ -141,9 +163,10 @@ class _ForwardWriter:
         _, rows, heads, _ = self.inputs["q"].shape
         outputs = {"out": writer.allocate(writer.tensor("out", rows, heads))}
         targets = dict(outputs)
-        if self.details.returns_lse:
+        if self.brings_lse_home:
             outputs["lse"] = writer.allocate(writer.lse(rows, heads))
             targets["lse"] = writer.as_rows(outputs["lse"])
+        wire = self.extras.rounder and wire_at(self.extras.rounder, callers_place(self.plan))
         for transfer in leaving:
-            transfers.collect(writer, transfer, {name: targets[name] for name in transfer.operands})
+            transfers.collect(writer, transfer, {name: targets[name] for name in transfer.operands}, wire=wire)
         return outputs

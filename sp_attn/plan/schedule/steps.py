@@ -1,4 +1,5 @@
-"""A schedule is a flat list of steps on named buffers and streams. These are all the kinds of step.
+"""A schedule is a flat list of steps on named buffers and streams. These are the kinds of step, but for
+those in `rounding_steps.py`.
 
 Tensors are [batch, rows, heads, dim], an LSE is [batch, heads, rows], and a message is flat. Operands that travel
 go by the names q, k, v, gate, out and lse; a gradient goes by its operand's name.
@@ -23,8 +24,9 @@ class Buffer:
 
     name: str
     shape: tuple[int, ...]
-    itemsize: int  # the inputs', that of sums (4 or 8), or 1 for a mask
+    itemsize: int  # the inputs', that of sums (4 or 8), or 1 for a mask and for rounded rows
     base: "Buffer | None" = None  # the buffer whose memory it views
+    is_rounded: bool = False  # to 8 bits
 
     @property
     def memory(self) -> "Buffer":

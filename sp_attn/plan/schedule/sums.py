@@ -57,10 +57,10 @@ class SoftmaxSum:
     def __init__(self, writer: Writer, q: Buffer, parts: Sequence[Range], has_sinks: bool) -> None:
         self._writer = writer
         _, self._rows, self._heads, _ = q.shape
-        self._itemsize = q.itemsize
+        self._itemsize = writer.details.itemsize
         self._parts_to_come = len(parts) + has_sinks
         # Kernels round each part to q's dtype. With two parts, merging in that dtype rounds no more often.
-        self._total_itemsize = q.itemsize if _most_in_a_row(parts) + has_sinks <= 2 else writer.sum_itemsize
+        self._total_itemsize = self._itemsize if _most_in_a_row(parts) + has_sinks <= 2 else writer.sum_itemsize
         self._total: Attended | None = None
         self._waiting: tuple[Range, Attended] | None = None
 

@@ -1,9 +1,13 @@
-"""The steps that take tensors along a route (pack, send, receive), and results back along it (send back, collect)."""
+"""The steps that take tensors along a route (pack, send, receive), and results back along it (send back, collect).
+
+With a `wire`, what leaves the rank is in 8 bits.
+"""
 
 from typing import NamedTuple
 
 from sp_attn.plan.geometry.ranges import count, span
 from sp_attn.plan.model import Piece, Route
+from sp_attn.plan.schedule.rounder import Wire
 from sp_attn.plan.schedule.steps import AsMessage, AsTensors, Buffer, Operands, Pack, Send, Sizes, Store, Unpack, Wait
 from sp_attn.plan.schedule.writer import Writer
 
@@ -18,13 +22,15 @@ class Transfer(NamedTuple):
     in_place: Operands | None = None  # in place of a message, where the route only picks one run of local rows
 
 
-def pack(writer: Writer, route: Route, sources: Operands, prefix: str = "") -> Transfer:
+def pack(writer: Writer, route: Route, sources: Operands, prefix: str = "", wire: Wire | None = None) -> Transfer:
     operands = tuple(sources)
     if _picks_one_run(route):
         (piece,) = route.sends
         carried = _carried(route.sends, sources)
         views = {name: writer.slice(source, piece.rows[0], piece.heads_of(name)) for name, source in carried.items()}
         return Transfer(route, operands, in_place=views)
+    if wire and not route.is_local:
+        return Transfer(route, operands, _rounded_message(writer, route.sends, operands, sources, wire))
     message = _message(writer, route.sends, operands, prefix)
     writer.add(Pack(_carried(route.sends, sources), route.sends, message))
     return Transfer(route, operands, message)
@@ -34,7 +40,7 @@ def send(writer: Writer, transfer: Transfer) -> Transfer:
     return _start(writer, transfer, transfer.route.sends, transfer.route.receives)
 
 
-def receive(writer: Writer, transfer: Transfer, prefix: str = "") -> Operands:
+def receive(writer: Writer, transfer: Transfer, prefix: str = "", wire: Wire | None = None) -> Operands:
     """The route's new tensors, but for those of which it brings no heads."""
     if transfer.in_place is not None:
         return transfer.in_place
@@ -42,6 +48,11 @@ def receive(writer: Writer, transfer: Transfer, prefix: str = "") -> Operands:
     message = arrived_message(writer, transfer)
     heads = {name: route.kv_heads if name in ("k", "v") else route.heads for name in transfer.operands}
     targets = {name: writer.tensor(name, route.rows, heads[name], prefix) for name in heads if heads[name]}
+    if wire and message.is_rounded:
+        if wire.rounder.rounding.kernel is None:
+            _unpack_rounded(message, route.receives, {name: writer.allocate(x) for name, x in targets.items()}, wire)
+            return targets
+        targets = {name: wire.rounder.tensor(name, route.rows, heads[name]) for name in targets}  # the kernel's format
     if _lie_in_order(route):
         for target in targets.values():
             target.base = message
@@ -56,11 +67,21 @@ def receive(writer: Writer, transfer: Transfer, prefix: str = "") -> Operands:
     return {name: writer.cast(target, message.itemsize) for name, target in targets.items()}
 
 
-def send_back(writer: Writer, route: Route, operands: tuple[str, ...], sources: Operands, prefix: str = "") -> Transfer:
+def send_back(
+    writer: Writer,
+    route: Route,
+    operands: tuple[str, ...],
+    sources: Operands,
+    prefix: str = "",
+    wire: Wire | None = None,
+) -> Transfer:
     """`sources` are shaped like the route's new tensors. Peers may send back `operands` that this rank does not."""
     carried = _carried(route.receives, sources)
     if _picks_one_run(route):
         return Transfer(route, operands, in_place=carried)
+    if wire and not route.is_local:
+        message = _rounded_message(writer, route.receives, operands, sources, wire)
+        return _start(writer, Transfer(route, operands, message), route.receives, route.sends)
     message = _message(writer, route.receives, operands, prefix)
     if len(carried) == 1 and "lse" not in carried and writer.details.batch == 1 and _lie_in_order(route):
         (source,) = carried.values()
@@ -71,7 +92,9 @@ def send_back(writer: Writer, route: Route, operands: tuple[str, ...], sources: 
     return _start(writer, Transfer(route, operands, message), route.receives, route.sends)
 
 
-def collect(writer: Writer, transfer: Transfer, targets: Operands, added: tuple[str, ...] = ()) -> None:
+def collect(
+    writer: Writer, transfer: Transfer, targets: Operands, added: tuple[str, ...] = (), wire: Wire | None = None
+) -> None:
     """Put what was sent back into the places from which the route took its pieces."""
     pieces = transfer.route.sends
     if transfer.in_place is not None:
@@ -80,7 +103,9 @@ def collect(writer: Writer, transfer: Transfer, targets: Operands, added: tuple[
             writer.add(Store(source, targets[name], piece.rows[0], piece.heads_of(name), add=name in added))
         return
     message = arrived_message(writer, transfer)
-    if carried := _carried(pieces, targets):
+    if wire and message.is_rounded:
+        _unpack_rounded(message, pieces, targets, wire)
+    elif carried := _carried(pieces, targets):
         writer.add(Unpack(message, pieces, carried, added))
 
 
@@ -103,9 +128,10 @@ def _start(writer: Writer, transfer: Transfer, leaving: tuple[Piece, ...], arriv
     route, operands, message = transfer.route, transfer.operands, transfer.message
     if route.is_local or message is None:
         return transfer
-    from_peers = _sizes(writer, arriving, operands)
+    to_peers, from_peers = (_sizes(writer, pieces, operands, message.is_rounded) for pieces in (leaving, arriving))
     received = writer.buffer(message.name.partition("_")[0] + "_received", (_total(from_peers),), message.itemsize)
-    writer.add(Send(message, received, operands, _sizes(writer, leaving, operands), from_peers, route.reach))
+    received.is_rounded = message.is_rounded
+    writer.add(Send(message, received, operands, to_peers, from_peers, route.reach))
     writer.transfers_in_flight += 1
     return Transfer(route, operands, message, received)
 
@@ -115,10 +141,30 @@ def _message(writer: Writer, pieces: tuple[Piece, ...], operands: tuple[str, ...
     return writer.buffer(f"{prefix}{''.join(operands)}_packed", (_total(_sizes(writer, pieces, operands)),), itemsize)
 
 
-def _sizes(writer: Writer, pieces: tuple[Piece, ...], operands: tuple[str, ...]) -> Sizes:
-    batch = writer.details.batch
-    kv_width = sum([writer.dims[name] for name in operands if name in ("k", "v")])
-    query_width = sum([writer.dims[name] for name in operands]) - kv_width
+def _rounded_message(
+    writer: Writer, pieces: tuple[Piece, ...], operands: tuple[str, ...], sources: Operands, wire: Wire
+) -> Buffer:
+    size = _total(_sizes(writer, pieces, operands, is_rounded=True))
+    message = writer.rounded_buffer(f"{''.join(operands)}_packed", (size,))
+    carried = _carried(pieces, sources)
+    if all(x.is_rounded for x in carried.values()):  # they came rounded, and go on as they are
+        writer.add(Pack(carried, pieces, message))
+    else:
+        wire.rounder.pack(carried, pieces, message, wire.place)
+    return message
+
+
+def _unpack_rounded(message: Buffer, pieces: tuple[Piece, ...], targets: Operands, wire: Wire) -> None:
+    if carried := _carried(pieces, targets):
+        wire.rounder.unpack(message, pieces, carried, wire.place)
+
+
+def _sizes(writer: Writer, pieces: tuple[Piece, ...], operands: tuple[str, ...], is_rounded: bool = False) -> Sizes:
+    batch, rounding, widths = writer.details.batch, writer.details.rounding, writer.dims
+    if rounding and is_rounded:
+        widths = {name: rounding.row(name).nbytes for name in operands}
+    kv_width = sum([widths[name] for name in operands if name in ("k", "v")])
+    query_width = sum([widths[name] for name in operands]) - kv_width
     return tuple(
         [
             (peer, batch * count(rows) * (span(heads) * query_width + span(kv_heads) * kv_width))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from sp_attn.plan.model import Details, Plan, Route
 from sp_attn.plan.schedule import transfers
 from sp_attn.plan.schedule.dense import DenseWork
+from sp_attn.plan.schedule.rounder import Rounder, callers_place, wire_at
 from sp_attn.plan.schedule.sparse import SparseWork
 from sp_attn.plan.schedule.steps import MAIN, Operands
 from sp_attn.plan.schedule.transfers import Transfer
@@ -60,11 +61,14 @@ class Inbound:
     All are packed at the start, while the first is on its way and the SMs are idle.
     """
 
-    def __init__(self, writer: Writer, plan: Plan, sources: Operands, prefix: str = "") -> None:
+    def __init__(
+        self, writer: Writer, plan: Plan, sources: Operands, prefix: str = "", rounder: Rounder | None = None
+    ) -> None:
         self._writer = writer
         self._plan = plan
         self._sources = sources
         self._prefix = prefix
+        self._rounder = rounder
         self._unsent: list[int] = []
         self._transfers: dict[int, list[Transfer]] = {}
 
@@ -73,10 +77,13 @@ class Inbound:
     ) -> None:
         """`routes` has the waves in the order in which they run. The first `send` of them leave at once."""
         writer = self._writer
+        wire = self._rounder and wire_at(self._rounder, callers_place(self._plan))
         for turn, (wave, of_wave) in enumerate(routes.items()):
             writer.stream = streams[wave] if streams else MAIN
             writer.suffix = label_of(self._plan, wave)
-            self._transfers[wave] = [transfers.pack(writer, route, self._sources, self._prefix) for route in of_wave]
+            self._transfers[wave] = [
+                transfers.pack(writer, route, self._sources, self._prefix, wire) for route in of_wave
+            ]
             self._unsent.append(wave)
             writer.transfers_to_come += _travelling_count(self._transfers[wave])
             if turn < send:
@@ -91,9 +98,10 @@ class Inbound:
 
     def receive(self, wave: int) -> Operands:
         self._writer.suffix = label_of(self._plan, wave)
+        wire = wire_at(self._rounder, self._plan.waves[wave])
         arrived: Operands = {}
         for transfer in self._transfers.pop(wave):
-            arrived |= transfers.receive(self._writer, transfer, self._prefix)
+            arrived |= transfers.receive(self._writer, transfer, self._prefix, wire)
         return arrived
 
 

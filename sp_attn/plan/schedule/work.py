@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from sp_attn.plan.model import Wave
+from sp_attn.plan.schedule.rounder import Rounder
 from sp_attn.plan.schedule.steps import Buffer, Operands
 from sp_attn.plan.schedule.sums import GradientSum
 from sp_attn.plan.schedule.writer import Writer
@@ -15,6 +16,7 @@ class Extras(NamedTuple):
     key_mask: Buffer | None = None  # [batch, 1 or heads, all keys]
     sinks: Buffer | None = None
     dsinks: Buffer | None = None
+    rounder: Rounder | None = None  # in a call in 8 bits
 
 
 class WaveResult(NamedTuple):

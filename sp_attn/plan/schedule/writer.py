@@ -35,6 +35,9 @@ class Writer:
         """Only a name and a shape: a step must make it."""
         return Buffer(name + self.suffix, shape, itemsize or self.details.itemsize)
 
+    def rounded_buffer(self, name: str, shape: tuple[int, ...]) -> Buffer:
+        return Buffer(f"{name}{self.suffix}:8bit", shape, 1, is_rounded=True)
+
     def tensor(self, operand: str, rows: int, heads: int, prefix: str = "", itemsize: int | None = None) -> Buffer:
         return self.buffer(prefix + operand, (self.details.batch, rows, heads, self.dims[operand]), itemsize)
 

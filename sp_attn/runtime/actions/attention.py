@@ -15,6 +15,7 @@ from sp_attn.kernels.pairs import Pairs
 from sp_attn.kernels.tables import upload
 from sp_attn.plan.geometry.ranges import Ranges
 from sp_attn.plan.model import SMS_FOR_NCCL
+from sp_attn.plan.schedule.rounding_steps import AttendRounded
 from sp_attn.plan.schedule.steps import Attend, AttendBackward, AttendSparse, AttendSparseBackward, SelectMask
 from sp_attn.runtime.actions.memory import cut
 from sp_attn.runtime.bind import bind
@@ -35,6 +36,27 @@ def _attend(step: Attend, context: Context) -> Action:
         run[step.out], run[step.lse] = bound.forward(q(run), k(run), v(run), key_mask and key_mask(run))
 
     return attend
+
+
+@bind.register
+def _attend_rounded(step: AttendRounded, context: Context) -> Action:
+    rounding = context.setup.params.rounding
+    assert rounding is not None
+    if not rounding.scales_by_head:
+        return _attend(step, context)
+    kernel = _kernel(step, context.setup.selection.forward, context)
+    q = cut(step.q, (1, step.call.rows))
+    k, v = (cut(x, (1, step.call.keys)) for x in (step.k, step.v))
+    batch, documents, kv_heads, width = step.statistics.shape
+    shape, strides = (batch, step.k.shape[2]), (documents * kv_heads * width, width)
+    q_offset, k_offset = (step.first_kv_head * width + rounding.scale_at(name) for name in ("q", "k"))
+
+    def attend_rounded(run: Run) -> None:
+        statistics = run[step.statistics]
+        scales = statistics.as_strided(shape, strides, q_offset), statistics.as_strided(shape, strides, k_offset)
+        run[step.out], run[step.lse] = kernel.with_head_scales(scales).forward(q(run), k(run), v(run), None)
+
+    return attend_rounded
 
 
 @bind.register
@@ -64,8 +86,8 @@ def _pairs(step: Attend | AttendBackward, context: Context) -> Callable[[Run], P
     if not step.pair_inputs:
         return None
     queries, keys, first_head = step.whereabouts
-    rows = _positions(queries, context)[slice(*step.call.rows)]
-    columns = _positions(keys, context)[slice(*step.call.keys)]
+    rows = positions_table(queries, context)[slice(*step.call.rows)]
+    columns = positions_table(keys, context)[slice(*step.call.keys)]
     pattern, seed = step.pair_inputs.get("pattern"), step.pair_inputs.get("seed")
     dropout_p = context.setup.dropout_p
 
@@ -77,8 +99,8 @@ def _pairs(step: Attend | AttendBackward, context: Context) -> Callable[[Run], P
     return pairs
 
 
-def _positions(ranges: Ranges, context: Context) -> Tensor:
-    key = _positions, ranges
+def positions_table(ranges: Ranges, context: Context) -> Tensor:
+    key = positions_table, ranges
     if key not in context.shared:
         spelled_out = torch.cat([torch.arange(*run, device="cpu") for run in ranges])
         context.shared[key] = upload(spelled_out, context.setup.params.device)

@@ -22,7 +22,7 @@ from sp_attn.support.devices import current_stream_handle
 @bind.register
 def _pack(step: Pack, context: Context) -> Action:
     allocate = context.setup.allocator(step.message)
-    boxes = _boxes(step.pieces, step.sources, context)
+    boxes = boxes_of(step.pieces, step.sources, context)
     packer = _packer(list(chain(*boxes)), step.sources, context)
     sources = list(step.sources.values())
 
@@ -35,7 +35,7 @@ def _pack(step: Pack, context: Context) -> Action:
 
 @bind.register
 def _unpack(step: Unpack, context: Context) -> Action:
-    boxes = _boxes(step.pieces, step.targets, context)
+    boxes = boxes_of(step.pieces, step.targets, context)
     layers = _layers(boxes) if step.added and _overlap(boxes) else [list(chain(*boxes))]
     packers = [_packer(layer, step.targets, context) for layer in layers]
     targets = list(step.targets.values())
@@ -77,9 +77,9 @@ def _gather_mask(step: GatherMask, context: Context) -> Action:
     return gather_mask
 
 
-def _boxes(pieces: Sequence[Piece], tensors: Operands, context: Context) -> list[list[Box]]:
-    """For each piece, where its runs of rows lie in the message."""
-    dims = [x.shape[3] for x in tensors.values()]
+def boxes_of(pieces: Sequence[Piece], tensors: Operands, context: Context, dims: Sequence[int] = ()) -> list[list[Box]]:
+    """For each piece, where its runs of rows lie in the message. `dims` are a head's there, if not the tensors'."""
+    dims = dims or [x.shape[3] for x in tensors.values()]
     boxes: list[list[Box]] = []
     offset = 0
     for piece in pieces if tensors else ():

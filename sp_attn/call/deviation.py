@@ -1,0 +1,43 @@
+"""What `SPAttention.measure_error` returns."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from sp_attn.call.admission import Settings
+from sp_attn.call.eager import attend
+from sp_attn.call.request import Arguments
+from sp_attn.comm.transfer import all_to_all
+from sp_attn.errors import UnsupportedError
+
+
+class Deviation(NamedTuple):
+    """Mean absolute differences from the output without quantization, over that output's mean size."""
+
+    mean: float
+    by_head: tuple[float, ...]
+
+
+def measure_deviation(settings: Settings, call: Arguments) -> Deviation:
+    """All ranks get the same figures. One rank alone rounds what Ulysses would send, to show the exchange's part."""
+    if settings.options.quantization is None:
+        raise ValueError("measure_error shows what quantization changes; build the module with quantization=...")
+    if call.cache is not None:
+        raise UnsupportedError("measure_error makes the call twice, which would grow a cache; pass the whole sequence")
+    if call.return_lse:
+        raise ValueError("measure_error compares outputs, and returns no LSE; drop return_lse")
+    with torch.no_grad():
+        rounded, _ = attend(settings._replace(options=replace(settings.options, rehearses_exchange=True)), call)
+        exact, _ = attend(settings._replace(options=replace(settings.options, quantization=None)), call)
+
+    # Padding may have queries that are not finite.
+    is_finite = exact.isfinite()
+    terms = (rounded.float() - exact).where(is_finite, 0), exact.where(is_finite, 0)
+    sums = torch.stack([term.abs().sum((0, 1, 3), dtype=torch.float32) for term in terms])  # [2, heads]
+    group = settings.group.resolve()
+    if group.size > 1:
+        sizes = [sums.numel()] * group.size
+        sums = all_to_all(group, sums.flatten().repeat(group.size), sizes, sizes).view(-1, *sums.shape).sum(0)
+    difference, size = sums[0], sums[1].clamp(min=torch.finfo(sums.dtype).tiny)
+    return Deviation((difference.sum() / size.sum()).item(), tuple((difference / size).tolist()))
