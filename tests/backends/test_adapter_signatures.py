@@ -9,6 +9,7 @@ from sp_attn.backends import ascend, fa2, fa3, fa4, flashinfer, trtllm
 from sp_attn.backends.base import Feature, KernelParams
 from sp_attn.errors import UnsupportedError
 from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block
+from sp_attn.plan.rounding import Rounding
 from tests.backends.signatures import stand_ins
 
 BY_LABEL = {b.label: b for library in (ascend, fa2, fa3, fa4, flashinfer, trtllm) for b in library.BACKENDS}
@@ -176,3 +177,19 @@ def test_fmha_v2_refuses_a_first_gpu_of_another_kind(hopper_calls, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0) if device == 0 else (9, 0))
     with pytest.raises(UnsupportedError, match="CUDA_VISIBLE_DEVICES"):
         trtllm.FmhaV2Kernel((Block(0, ROWS, 0, KEYS),), PARAMS)
+
+
+@pytest.mark.parametrize("blocks", [(Block(0, ROWS, 0, KEYS),), (Block(0, 2, 0, 3), Block(3, ROWS, 3, KEYS))])
+def test_fa3_gets_fp8_tensors_and_a_row_of_scales_for_each_segment(monkeypatch, blocks):
+    calls = stand_ins.install(monkeypatch, "fa3-fwd==0.0.3", "flash_attn_interface")
+    params = PARAMS._replace(batch=2, rounding=Rounding("fp8", None, 128, 128, scales_by_head=True))
+    q, k, v = (filled(name).expand(2, -1, -1, -1).to(torch.float8_e4m3fn).view(torch.uint8) for name in "qkv")
+    scales = torch.arange(8.0).view(2, 2, 2)
+    out, _ = (
+        BY_LABEL["FlashAttention-3"].kernel(blocks, params).with_head_scales(scales.unbind()).forward(q, k, v, None)
+    )
+    (arguments,) = calls
+    assert out.dtype == params.dtype and {arguments[name].dtype for name in "qkv"} == {torch.float8_e4m3fn}
+    assert [arguments[name].float().unique().item() for name in "qkv"] == [FILLS[name] for name in "qkv"]
+    batch_rows = [0, 1] if len(blocks) == 1 else [0, 0, 0, 1, 1, 1]  # the gap is a segment too
+    assert torch.equal(torch.stack([arguments["q_descale"], arguments["k_descale"]]), scales[:, batch_rows])

@@ -13,9 +13,11 @@ from sp_attn.plan.cost import GPU, Machine, Pricer
 from sp_attn.plan.geometry import placement
 from sp_attn.plan.geometry.band_mask import fitted_mask
 from sp_attn.plan.model import Details, Problem, Tactic
+from sp_attn.plan.rounding import Rounding
 from sp_attn.plan.schedule import dense
 from sp_attn.plan.schedule.lifetimes import peak_bytes
 from sp_attn.plan.schedule.passes import draft_decode, draft_passes
+from sp_attn.plan.schedule.rounding_steps import PackRounded
 from sp_attn.plan.schedule.steps import MAIN, SIDE, Await, Free, HandOver, Send, Signal, Wait
 from tests.plan.test_plan import RULES, random_problem, random_tactic
 
@@ -137,6 +139,25 @@ def test_no_buffer_is_read_early_or_freed_early_on_any_stream(seed):
     assert len({tuple(passes.backward.inputs) for passes in all_passes if passes.backward}) <= 1
 
 
+@pytest.mark.parametrize("seed", range(100))
+def test_in_8_bits_too(seed):
+    rng = random.Random(seed)
+    size = rng.choice([2, 3, 4, 6, 8])
+    problem, _ = random_problem(rng, size)
+    details = random_details(rng, problem)
+    kernel, exchange = rng.choice([(None, "int8"), ("int8", None), ("fp8", "int8"), ("int8", "fp8")])
+    rounding = Rounding(kernel, exchange, 16, details.value_dim, kernel == "fp8", has_softcap=seed % 5 == 0)
+    details, tactic = details._replace(gradients=False, rounding=rounding), random_tactic(rng, problem)
+    all_passes = [draft_passes(build_plan(problem, tactic, rank), details).completed() for rank in range(size)]
+    check_pairing(all_passes)
+    for passes in all_passes:
+        check(passes)
+        sends = [step for step in passes.steps if isinstance(step, Send) and step.operands[0] not in ("moments", "lse")]
+        assert all(step.message.is_rounded == bool(exchange) for step in sends)
+        rounded = [x for step in passes.steps if isinstance(step, PackRounded) for x in step.sources.values()]
+        assert not any(x.is_rounded for x in rounded), "a tensor is rounded twice"
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_decoding_too(seed):
     rng = random.Random(seed)
@@ -227,6 +248,17 @@ def test_the_search_passes_over_no_faster_strategy(ranks, tokens):
         estimate(problem, conditions, choose(problem, conditions, [choice])).seconds for choice in strategies(ranks)
     ]
     assert estimate(problem, conditions, choose(problem, conditions, strategies(ranks))).seconds == min(alone)
+
+
+def test_8_bits_are_priced():
+    problem, slow = llama(8, 2**17), Link(25e-6, 1e9)
+
+    def seconds(links, *formats):
+        details = LLAMA._replace(rounding=Rounding(*formats, 128, 128, formats[0] == "fp8") if formats else None)
+        return estimate(problem, Conditions(details, Machine(GPU, links)), Tactic("ulysses", 8, 1)).seconds
+
+    assert 0.5 < seconds(Links(slow, slow), None, "int8") / seconds(Links(slow, slow)) < 0.6  # bound by the bytes
+    assert 0.7 < seconds(Links(), "fp8", None) / seconds(Links()) < 0.85  # by the kernel
 
 
 def test_the_slowest_legal_links_are_priced():
