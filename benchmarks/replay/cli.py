@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks.replay.checkouts import add_baseline_flag, chosen_checkouts
-from benchmarks.replay.contenders import Contender, own_contenders
+from benchmarks.replay.contenders import Contender, own_contenders, quantized_contenders
 from benchmarks.replay.links import LINKS, NODE_SIZE
 from benchmarks.replay.meetings import measure_meeting
 from benchmarks.replay.memory import measure_memory, memory_section
@@ -27,9 +27,11 @@ from benchmarks.replay.self_check import check_wire
 from benchmarks.replay.timing import SAMPLE_MS
 from benchmarks.replay.wire import HOLDS, make_wire
 from benchmarks.replay.world import first_middle_last, replay_world
+from sp_attn import Quantization
 from sp_attn.bench.flags import add_workload_flags, chosen_workloads, output_file, output_folder, positive_int
 from sp_attn.bench.instruments import describe_machine
 from sp_attn.bench.workloads import DENSE_WORKLOADS, SMALL, Workload
+from sp_attn.plan.flag_types import FORMATS_METAVAR, formats
 
 JSON_VERSION = 1
 _COMMANDS = ("time", "memory", "plot")
@@ -48,6 +50,14 @@ def build_parser() -> argparse.ArgumentParser:
     add_workload_flags(timing)
     timing.add_argument("--links", nargs="+", choices=LINKS, default=["nvlink", "ib"])
     timing.add_argument("--contenders", nargs="+", metavar="PREFIX", help="such as sp_attn/auto yunchang")
+    timing.add_argument(
+        "--quantization",
+        nargs="+",
+        type=formats,
+        default=[],
+        metavar=FORMATS_METAVAR,
+        help="add contenders in 8 bits: fp8-int8 adds sp_attn-fp8-int8",
+    )
     timing.add_argument("--world-size", type=positive_int, default=8, help="ranks in the job (default: 8)")
     timing.add_argument("--ranks", nargs="+", type=int, help="default: the first, a middle and the last")
     timing.add_argument("--peer-ranks", nargs="+", type=int, help="for yunchang and PyTorch (default: as --ranks)")
@@ -219,12 +229,16 @@ def _contenders(args: argparse.Namespace, workloads: Iterable[Workload]) -> dict
         everyone[workload] = []
         for checkout in chosen_checkouts(args.baseline):
             everyone[workload] += own_contenders(workload, args.world_size, args.layout, checkout)
+        for pair in dict.fromkeys(args.quantization):
+            everyone[workload] += quantized_contenders(workload, args.world_size, args.layout, Quantization(*pair))
         everyone[workload] += peer_contenders(workload, args.world_size)
     names = dict.fromkeys(contender.name for contenders in everyone.values() for contender in contenders)
     prefixes = tuple(args.contenders or [""])
     for prefix in prefixes:
         if not any(name.startswith(prefix) for name in names):
             raise UsageError(f"no contender starts with {prefix!r}; choose from {', '.join(names)}")
+    if args.quantization and not any(name.startswith("sp_attn-") and name.startswith(prefixes) for name in names):
+        raise UsageError("--contenders leaves out all of --quantization's; add one, such as sp_attn-fp8-int8/auto")
     if args.baseline and not any(name.startswith("baseline/") and name.startswith(prefixes) for name in names):
         raise UsageError("--contenders leaves out all of --baseline's; add one, such as baseline/auto")
     return {
@@ -254,4 +268,4 @@ def _write(path: Path | None, document: dict[str, Any]) -> None:
 def _exit_status(document: dict[str, Any]) -> int:
     """A peer's failure is a result; one of sp_attn's is an error."""
     rows = [row for result in document["results"] for row in result["rows"]]
-    return int(any(row["status"] == "failed" and row["contender"].startswith("sp_attn/") for row in rows))
+    return int(any(row["status"] == "failed" and row["contender"].startswith("sp_attn") for row in rows))

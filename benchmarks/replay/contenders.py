@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.replay import kernels
 from benchmarks.replay.checkouts import OURS, Checkout
-from sp_attn import Links
+from sp_attn import Links, Quantization
 from sp_attn.bench.variants import ONE_DEVICE, BoundVariant, Step, Variant, list_variants
 from sp_attn.bench.workloads import Workload
 
@@ -33,6 +33,7 @@ class Contender:
     # Sets up the default group's current rank. Raises UnsupportedError for what the contender does not offer.
     seat: Callable[[Links], Seat]
     checkout: Checkout | None = None  # None for another library, or a bare kernel
+    sends_bare_fp8: bool = False  # its q, k and v travel without scales
 
 
 def own_contenders(
@@ -48,10 +49,27 @@ def own_contenders(
     ]
 
 
-def _own_seat(checkout: Checkout, workload: Workload, variant: Variant, links: Links, alone: bool = False) -> Seat:
+def quantized_contenders(
+    workload: Workload, world_size: int, layout: str | None, quantization: Quantization
+) -> list[Contender]:
+    name = f"{OURS.name}-{quantization.kernel or 'none'}-{quantization.exchange or 'none'}"
+    return [
+        Contender(
+            name=f"{name}/{variant.label}/{variant.layout}",
+            seat=partial(_own_seat, OURS, workload, variant, quantization=quantization),
+            checkout=OURS,
+            sends_bare_fp8=quantization.kernel == "fp8" and workload.cu_seqlens is None,
+        )
+        for variant in list_variants(workload, world_size, layout=layout)
+    ]
+
+
+def _own_seat(
+    checkout: Checkout, workload: Workload, variant: Variant, links: Links, alone: bool = False, **options: Any
+) -> Seat:
     # A group per seat: what a library remembers about a group must not pass from one rank to another.
     group = dist.new_group([dist.get_rank()] if alone else None)
-    bound = BoundVariant(variant, workload, group, checkout.package, **checkout.options(links))
+    bound = BoundVariant(variant, workload, group, checkout.package, **checkout.options(links), **options)
     return Seat(bound.step, bound.layout.positions(), plan=bound.plan)
 
 

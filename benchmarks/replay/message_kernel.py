@@ -48,7 +48,7 @@ class MessageKernel:
         self._stream_handle = driver.CUstream(self.stream.cuda_stream)
         self._link_state = torch.zeros(2, dtype=torch.int64, device=device)
         self._noise = noise
-        self._addresses = (self._link_state.data_ptr(), noise.pool.data_ptr())
+        self._link_address = self._link_state.data_ptr()
         torch.cuda.synchronize(device)
 
         module = _checked(driver.cuModuleLoadData(code))
@@ -72,7 +72,8 @@ class MessageKernel:
         latency_ns = max(cost.latency - launch_seconds, 0.0) * 1e9
         link_ns = (cost.seconds - cost.latency) * 1e9
         channel_ns = cost.channel_seconds * 1e9
-        _HEADER.pack_into(self._message, 0, *self._addresses, len(buffers), latency_ns, link_ns, channel_ns)
+        noise = self._noise.pool_for(buffers[0]).data_ptr() if buffers else 0
+        _HEADER.pack_into(self._message, 0, self._link_address, noise, len(buffers), latency_ns, link_ns, channel_ns)
         for index, buffer in enumerate(buffers):
             _BUFFER.pack_into(self._message, _HEADER.size + index * _BUFFER.size, buffer.data_ptr(), buffer.nbytes)
         grid, block = (cost.channels, 1, 1), (THREADS, 1, 1)

@@ -173,6 +173,7 @@ class Race:
 
     def _pose(self, entry: Entry, rank: int) -> None:
         self._world.rank, self._world.links = rank, LINKS[entry.link]
+        self._world.sends_bare_fp8 = entry.contender.sends_bare_fp8
 
     def _on_each_run(self, entries: Sequence[Entry], action: Callable[[Run], None], first: int = 0) -> None:
         """An entry's runs start at the `first`, and wrap around."""

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -57,6 +58,7 @@ class ReplayWorld:
         self.wire = wire
         self.rank = 0
         self.links: Links = LINKS["nvlink"]
+        self.sends_bare_fp8 = False  # its messages of bytes hold no scales
         self.traffic = Traffic()
 
     def send(self, cost: Charge, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> ReplayWork:
@@ -66,6 +68,8 @@ class ReplayWorld:
         traffic.bytes_sent += cost.bytes_sent
         traffic.bytes_received += cost.bytes_received
         traffic.link_seconds += cost.seconds
+        if self.sends_bare_fp8:
+            outputs = [x.view(torch.float8_e4m3fn) if x.dtype == torch.uint8 else x for x in outputs]
         return ReplayWork(self.wire.transfer(cost, outputs), (*outputs, *inputs))
 
     def count_meeting(self) -> None:

@@ -7,11 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from sp_attn import Quantization
 from sp_attn.bench.workloads import Workload
 
 SAMPLED_QUERIES = 512
 # Several times one token's rounding error in each dtype; a lost or misplaced block gives 0.1 or more.
 ERROR_LIMITS = {"bf16": 3e-2, "fp16": 4e-3, "fp32": 1e-4}
+# In 8 bits, rounding gives a token about 0.01 with an INT8 exchange alone, and up to 0.07 otherwise.
+_INT8_EXCHANGE_LIMIT, _EIGHT_BIT_LIMIT = 3e-2, 1e-1
+
+
+def error_limit(workload: Workload, quantization: Quantization | None) -> float:
+    if quantization is None:
+        return ERROR_LIMITS[workload.dtype]
+    return _INT8_EXCHANGE_LIMIT if quantization == Quantization(exchange="int8") else _EIGHT_BIT_LIMIT
 
 
 class Reference:

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from rich.console import Console
 
-from sp_attn import Links, SPAttention
+from sp_attn import Links, Quantization, SPAttention
+from sp_attn.bench.check import error_limit
 from sp_attn.bench.flags import add_workload_flags, chosen_workloads, output_file, output_folder
 from sp_attn.bench.instruments import describe_machine, synchronize
 from sp_attn.bench.link_profile import CannotMeasure, measure_links, profile_lines
@@ -25,7 +26,7 @@ from sp_attn.bench.variants import list_variants
 from sp_attn.bench.workloads import SMALL, Workload
 from sp_attn.bench.world import init_world, shares_gpus
 from sp_attn.call.options import STRATEGIES
-from sp_attn.plan.flag_types import link_profile, positive_int
+from sp_attn.plan.flag_types import FORMATS_METAVAR, formats, link_profile, positive_int
 
 JSON_VERSION = 1
 GPU_WORKLOADS = ("llama-32k", "wan-480p")
@@ -46,6 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
     add_workload_flags(parser)
     parser.add_argument("--strategies", nargs="+", choices=STRATEGIES, default=STRATEGIES)
     parser.add_argument("--backend", default="auto", help="kernel library, as SPAttention names it")
+    parser.add_argument("--quantization", type=formats, metavar=FORMATS_METAVAR, help="in 8 bits, such as fp8-int8")
     parser.add_argument("--links", type=link_profile, metavar="FILE", help="the link profile to plan for")
     parser.add_argument(
         "--measure-links", type=output_file, metavar="FILE", help="write this cluster's link profile, and stop"
@@ -148,9 +150,20 @@ def _run(args: argparse.Namespace, workloads: Sequence[Workload], device: torch.
     console, log = _start_report(machine)
     if caveat := _caveat():
         console.print(f"{caveat} Results are checked, but timings are not representative.", style="yellow")
+    quantization = args.quantization and Quantization(*args.quantization)
+    if quantization:
+        console.print(f"{quantization}. Efficiency is against one device without it.")
 
     benchmark = Benchmark(
-        device, dist.new_group([0]), args.backend, links, args.rank_check, args.rounds, args.trace, log.print
+        device,
+        dist.new_group([0]),
+        args.backend,
+        links,
+        args.rank_check,
+        args.rounds,
+        args.trace,
+        log.print,
+        quantization,
     )
     document: dict[str, Any] = {
         "version": JSON_VERSION,
@@ -158,13 +171,14 @@ def _run(args: argparse.Namespace, workloads: Sequence[Workload], device: torch.
         "world_size": ranks,
         "representative": caveat is None,
         "rank_check": args.rank_check,
+        "quantization": quantization and asdict(quantization),
         "links": asdict(links),
         "results": [],
     }
     passed = True
     for workload in workloads:
         result = benchmark.run(workload, list_variants(workload, ranks, args.strategies, args.layout))
-        print_result(console, workload, result)
+        print_result(console, workload, result, error_limit(workload, quantization))
         document["results"].append(result)
         if leader and args.json is not None:
             args.json.write_text(json.dumps(document, indent=1) + "\n")

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sp_attn import Links, UnsupportedError
-from sp_attn.bench.check import ERROR_LIMITS, Reference
+from sp_attn import Links, Quantization, UnsupportedError
+from sp_attn.bench.check import Reference, error_limit
 from sp_attn.bench.instruments import MIB, Call, peak_bytes, spread, write_trace
 from sp_attn.bench.timing import largest, sample_in_turns
 from sp_attn.bench.variants import ONE_DEVICE, BoundVariant, Variant, run_step
@@ -34,6 +34,7 @@ class Benchmark:
     rounds: int
     trace_folder: Path | None
     progress: Callable[[str], None]
+    quantization: Quantization | None = None
 
     def run(self, workload: Workload, variants: Sequence[Variant]) -> dict[str, Any]:
         inputs = workload.random_inputs(workload.tokens, self.device)
@@ -53,7 +54,7 @@ class Benchmark:
             except UnsupportedError as refusal:
                 rows[name] |= {"status": "refused", "reason": str(refusal)}
                 continue
-            bound = BoundVariant(variant, workload, backend=self.backend, links=self.links, check=self.rank_check)
+            bound = self._bound(variant, workload, self.rank_check)
             calls[name] = partial(bound.step, *(bound.layout.shard(x) for x in inputs))
         del reference
 
@@ -83,12 +84,17 @@ class Benchmark:
             write_trace(path, calls.items(), self.device)
         return result
 
+    def _bound(self, variant: Variant, workload: Workload, check: bool) -> BoundVariant:
+        return BoundVariant(
+            variant, workload, backend=self.backend, links=self.links, quantization=self.quantization, check=check
+        )
+
     def _check(self, workload: Workload, variant: Variant, reference: Reference) -> dict[str, Any]:
-        bound = BoundVariant(variant, workload, backend=self.backend, links=self.links)
+        bound = self._bound(variant, workload, check=True)
         shards = [bound.layout.shard(x) for x in reference.inputs]
         error = largest(reference.error(bound.step(*shards), bound.layout.positions()), self.device)
         return {
-            "status": "ok" if error <= ERROR_LIMITS[workload.dtype] else "wrong",
+            "status": "ok" if error <= error_limit(workload, self.quantization) else "wrong",
             "error": error if math.isfinite(error) else None,
             "plan": bound.plan(*shards[:3]),
         }

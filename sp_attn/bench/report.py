@@ -6,7 +6,6 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sp_attn.bench.check import ERROR_LIMITS
 from sp_attn.bench.variants import plan_summary
 from sp_attn.bench.workloads import Workload
 
@@ -19,7 +18,7 @@ _FIGURES = {
 }
 
 
-def print_result(console: Console, workload: Workload, result: dict[str, Any]) -> None:
+def print_result(console: Console, workload: Workload, result: dict[str, Any], error_limit: float) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for heading in ("strategy", "layout", "ran as"):
         table.add_column(heading, overflow="fold")
@@ -38,7 +37,7 @@ def print_result(console: Console, workload: Workload, result: dict[str, Any]) -
         style = "bold red" if row["status"] == "wrong" else None
         table.add_row(row["strategy"], row["layout"], plan_summary(row["plan"]), *figures, error, style=style)
         if row["status"] == "wrong":
-            notes.append(f"WRONG: {name} has error {error}; the limit is {ERROR_LIMITS[workload.dtype]:.0e}")
+            notes.append(f"WRONG: {name} has error {error}; the limit is {error_limit:.0e}")
     if one_device := result["one_device"]:
         notes.append(f"One device takes {one_device['ms']:.3f} ms ({one_device['kernel']}).")
 

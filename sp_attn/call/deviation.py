@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from sp_attn.call.admission import Settings
 from sp_attn.call.eager import attend
@@ -19,8 +20,13 @@ class Deviation(NamedTuple):
     by_head: tuple[float, ...]
 
 
+def attend_rehearsing(settings: Settings, call: Arguments) -> Tensor:
+    """The call's output. One rank alone rounds what Ulysses would send, to show the exchange's part."""
+    return attend(settings._replace(options=replace(settings.options, rehearses_exchange=True)), call)[0]
+
+
 def measure_deviation(settings: Settings, call: Arguments) -> Deviation:
-    """All ranks get the same figures. One rank alone rounds what Ulysses would send, to show the exchange's part."""
+    """All ranks get the same figures."""
     if settings.options.quantization is None:
         raise ValueError("measure_error shows what quantization changes; build the module with quantization=...")
     if call.cache is not None:
@@ -28,7 +34,7 @@ def measure_deviation(settings: Settings, call: Arguments) -> Deviation:
     if call.return_lse:
         raise ValueError("measure_error compares outputs, and returns no LSE; drop return_lse")
     with torch.no_grad():
-        rounded, _ = attend(settings._replace(options=replace(settings.options, rehearses_exchange=True)), call)
+        rounded = attend_rehearsing(settings, call)
         exact, _ = attend(settings._replace(options=replace(settings.options, quantization=None)), call)
 
     # Padding may have queries that are not finite.

@@ -2,7 +2,8 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from rich.console import Console
 from rich.markup import escape
@@ -10,8 +11,8 @@ from rich.table import Table
 
 from sp_attn.backends.base import Backend
 from sp_attn.backends.select import ALL_BACKENDS
-from sp_attn.doctor import machine, support_table
-from sp_attn.doctor.conformance import check
+from sp_attn.doctor import eight_bits, machine, support_table
+from sp_attn.doctor.conformance import Finding, check
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -71,15 +72,20 @@ def _survey(console: Console, backends: Sequence[Backend]) -> dict[Backend, mach
 
 
 def _examine(console: Console, backend: Backend, site: machine.Site) -> bool:
-    cases, failures = site.cases, {}
-    for case in cases:
+    cases: list[tuple[str, Callable[[], Iterable[Finding]]]] = [
+        (case.title, partial(check, backend, site.capabilities, case, site.device)) for case in site.cases
+    ]
+    for format, case in eight_bits.cases_for(site.capabilities, site.device):
+        cases.append((case.title, partial(eight_bits.check, backend.name, format, case, site.device)))
+    failures = {}
+    for title, findings in cases:
         try:
-            faults = [str(f) for f in check(backend, site.capabilities, case, site.device) if not f.passed]
+            faults = [str(finding) for finding in findings() if not finding.passed]
         except Exception as error:  # a broken library is what the doctor is for
-            failures[case.title] = f"{type(error).__name__}: {error}"
+            failures[title] = f"{type(error).__name__}: {error}"
             break  # a failed build would be tried again for every case
         if faults:
-            failures[case.title] = "; ".join(faults)
+            failures[title] = "; ".join(faults)
     verdict = "[red]FAILED" if failures else f"[green]passed {len(cases)} cases"
     console.print(f"  {escape(_title(backend))} on {site.device}: {verdict}")
     for title, fault in failures.items():

@@ -8,11 +8,12 @@ from sp_attn.errors import UnsupportedError
 from sp_attn.links import Links
 from sp_attn.plan.choose import Candidate, Conditions, rank_strategies, strategies
 from sp_attn.plan.cost import GPU, Machine
-from sp_attn.plan.flag_types import link_profile, positive_int
+from sp_attn.plan.flag_types import FORMATS_METAVAR, formats, link_profile, positive_int
 from sp_attn.plan.geometry import balance, placement
 from sp_attn.plan.geometry.band_mask import fitted_mask
 from sp_attn.plan.heads import deal_heads
 from sp_attn.plan.model import Details, Problem, strategy_label
+from sp_attn.plan.rounding import Rounding
 from sp_attn.support.limits import Limit
 
 _ITEM_SIZES = {"bf16": 2, "fp16": 2, "fp32": 4}
@@ -43,6 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--links", type=link_profile, default=Links(), metavar="FILE", help="a profile from the benchmark"
     )
+    parser.add_argument("--quantization", type=formats, metavar=FORMATS_METAVAR, help="in 8 bits, such as fp8-int8")
     return parser
 
 
@@ -60,6 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(str(refusal))
     if args.heads % args.kv_heads:
         parser.error(f"--heads ({args.heads}) must be a multiple of --kv-heads ({args.kv_heads})")
+    if args.quantization and args.backward:
+        parser.error("--quantization has no backward; drop one of the two")
 
     candidates = _predict(args, args.ranks)
     one_device_seconds = _predict(args, 1)[0].estimate.seconds
@@ -86,6 +90,10 @@ def _predict(args: argparse.Namespace, ranks: int) -> list[Candidate]:
     mask = fitted_mask(args.tokens, args.tokens, (reach, 0 if args.causal else reach), boundaries)
     itemsize = _ITEM_SIZES[args.dtype]
     details = Details(args.batch, args.head_dim, args.head_dim, itemsize, args.backward, has_streams=True)
+    if args.quantization:
+        kernel, exchange = args.quantization[0], args.quantization[1] if ranks > 1 else None
+        rounding = Rounding(kernel, exchange, args.head_dim, args.head_dim, kernel == "fp8" and not args.documents)
+        details = details._replace(rounding=rounding if kernel or exchange else None)
     choices = strategies(ranks) if ranks > 1 else [("ulysses", 1)]  # on one rank all are the same call
     problem = Problem(placed, placed, mask, args.heads, args.kv_heads)
     return rank_strategies(problem, Conditions(details, Machine(GPU, args.links)), choices)
@@ -100,6 +108,11 @@ def _preamble(args: argparse.Namespace) -> list[str]:
         *([f"window {args.window:,}"] if args.window else []),
         *([f"{len(args.documents)} document(s)"] if args.documents else []),
         "forward and backward" if args.backward else "forward",
+        *(
+            ["kernel in {}, exchange in {}".format(*(x or args.dtype for x in args.quantization))]
+            if args.quantization
+            else []
+        ),
     ]
     links = args.links
     return [

@@ -10,9 +10,10 @@ import torch
 from sp_attn.backends import reference
 from sp_attn.backends.select import ALL_BACKENDS
 from sp_attn.doctor import __main__ as doctor
-from sp_attn.doctor import machine
+from sp_attn.doctor import eight_bits, machine
 from sp_attn.doctor.cases import cases_for
 from sp_attn.doctor.conformance import check
+from sp_attn.kernels.rounding import plain
 
 (REFERENCE,) = reference.BACKENDS
 
@@ -132,6 +133,14 @@ def test_suite_catches_a_fault_in_bf16(backend, case_name, subject):
     assert any(fault.startswith(subject) for fault in found), found
 
 
+def test_the_8_bit_cases_notice_a_mean_that_is_left_in(monkeypatch):
+    device = torch.device("cpu")
+    (format, case), *_ = eight_bits.cases_for(REFERENCE.capabilities, device)
+    assert all(finding.passed for finding in eight_bits.check("reference", format, case, device))
+    monkeypatch.setattr(plain, "LEAST_STANDARD_ERRORS", math.inf)
+    assert not any(finding.passed for finding in eight_bits.check("reference", format, case, device))
+
+
 def crashes(*_):
     raise RuntimeError("no nvcc")
 
@@ -143,7 +152,7 @@ def uninstalled(_):
 @pytest.mark.parametrize(
     ("backend", "argv", "status", "says"),
     [
-        (REFERENCE, [], 0, "passed 1 cases"),
+        (REFERENCE, [], 0, "passed 4 cases"),
         (FAULTS["LSE in base 2"][0], [], 1, "LSE: error"),
         (replace(REFERENCE, kernel=crashes), [], 1, "RuntimeError: no nvcc"),
         (

@@ -152,9 +152,11 @@ class ParallelModel:
     def _new_step(self, way: Way, arguments: dict[str, Any], fields: dict[str, Any]) -> Step:
         model, group, options = self._model, self._group.group, dict(self._options)
         device, is_check = device_of(arguments), self._current.is_check
+        quantization = options.pop("quantization", None) if is_check else options.get("quantization")
+        has_backend = options.get("backend", "auto") != "auto" or (quantization and quantization.kernel)
         if self._sparse is not None and not is_check:
             options["sparse"] = video_sparse.on_grid(self._sparse, arguments["hidden_states"], model.config.patch_size)
-        elif self._is_mask_free and self._family.order and not is_check and options.get("backend", "auto") == "auto":
+        elif self._is_mask_free and self._family.order and not is_check and not has_backend:
             options["backend"] = mask_free_backend(model, device, group)
         build = partial(SPAttention, group, **options)
         timestep: Tensor | None = self._clock.time(arguments.get("timestep")) if self._clock else None

@@ -166,7 +166,7 @@ class _ForwardWriter:
         if self.brings_lse_home:
             outputs["lse"] = writer.allocate(writer.lse(rows, heads))
             targets["lse"] = writer.as_rows(outputs["lse"])
-        wire = self.extras.rounder and wire_at(self.extras.rounder, callers_place(self.plan))
+        wire = wire_at(self.extras.rounder, self.plan)
         for transfer in leaving:
             transfers.collect(writer, transfer, {name: targets[name] for name in transfer.operands}, wire=wire)
         return outputs

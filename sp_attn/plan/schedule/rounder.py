@@ -100,11 +100,11 @@ class Wire(NamedTuple):
     place: Place
 
 
-def wire_at(rounder: Rounder | None, place: Place | Wave, stage: int = 0) -> Wire | None:
-    """None if the call's tensors travel as they are."""
+def wire_at(rounder: Rounder | None, where: Plan | Wave, stage: int = 0) -> Wire | None:
+    """For the caller's tensors, or for a wave's. None if they travel as they are."""
     if rounder is None or rounder.rounding.exchange is None:
         return None
-    return Wire(rounder, place if isinstance(place, Place) else place_of(place, stage))
+    return Wire(rounder, callers_place(where) if isinstance(where, Plan) else place_of(where, stage))
 
 
 def place_of(wave: Wave, stage: int = 0) -> Place:

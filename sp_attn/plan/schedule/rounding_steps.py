@@ -1,7 +1,7 @@
 """The kinds of step that only a call in 8 bits has. `plan/rounding.py` describes their buffers."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from sp_attn.plan.chunks import Chunk
 from sp_attn.plan.geometry.blocks import Patterned
@@ -83,7 +83,7 @@ class UnpackRounded(Step):
 class AttendRounded(Attend):
     """On rounded q, k and v. Its output lacks V's scale and mean."""
 
-    READS = (*Attend.READS, "statistics")
+    READS: ClassVar[tuple[str, ...]] = (*Attend.READS, "statistics")
     statistics: Buffer
     first_kv_head: int
 

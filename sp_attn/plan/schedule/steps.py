@@ -252,7 +252,8 @@ class Whereabouts(NamedTuple):
 class Attend(Step):
     """One kernel call, on the rows and keys that `call` names."""
 
-    READS, MAKES = ("q", "k", "v", "key_mask", "pair_inputs"), ("out", "lse")
+    READS: ClassVar[tuple[str, ...]] = ("q", "k", "v", "key_mask", "pair_inputs")
+    MAKES = ("out", "lse")
     call: Call
     q: Buffer
     k: Buffer

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sp_attn.plan.model import Details, Plan, Route
 from sp_attn.plan.schedule import transfers
 from sp_attn.plan.schedule.dense import DenseWork
-from sp_attn.plan.schedule.rounder import Rounder, callers_place, wire_at
+from sp_attn.plan.schedule.rounder import Rounder, wire_at
 from sp_attn.plan.schedule.sparse import SparseWork
 from sp_attn.plan.schedule.steps import MAIN, Operands
 from sp_attn.plan.schedule.transfers import Transfer
@@ -77,7 +77,7 @@ class Inbound:
     ) -> None:
         """`routes` has the waves in the order in which they run. The first `send` of them leave at once."""
         writer = self._writer
-        wire = self._rounder and wire_at(self._rounder, callers_place(self._plan))
+        wire = wire_at(self._rounder, self._plan)
         for turn, (wave, of_wave) in enumerate(routes.items()):
             writer.stream = streams[wave] if streams else MAIN
             writer.suffix = label_of(self._plan, wave)
