@@ -81,9 +81,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         log_probs = token_log_probs(model, ids)
         exact = log_probs if exact is None else exact
         perplexity, change = (-log_probs.mean()).exp(), (exact - log_probs).mean().expm1()
-        say(
-            f"| {kernel or '-'} | {exchange or '-'} | {perplexity:.3f} | {change:+.2%} | {(log_probs - exact).abs().mean():.4f} |"
-        )
+        by_token = (log_probs - exact).abs().mean()
+        say(f"| {kernel or '-'} | {exchange or '-'} | {perplexity:.3f} | {change:+.2%} | {by_token:.4f} |")
     dist.destroy_process_group()
 
 
