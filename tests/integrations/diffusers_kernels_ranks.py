@@ -8,10 +8,11 @@ import diffusers
 import pytest
 import torch
 
-from sp_attn import SkipSoftmax, VideoSparse
+from sp_attn import Quantization, SkipSoftmax, VideoSparse
 from sp_attn.backends.fa3 import Fa3Kernel
 from sp_attn.backends.select import ALL_BACKENDS, installed
-from sp_attn.integrations.diffusers import parallelize
+from sp_attn.integrations.diffusers import parallelize, verify
+from sp_attn.plan.schedule.rounder import Rounder
 from tests.distributed.harness import SIZE
 from tests.integrations import diffusers_models as tiny
 from tests.integrations import diffusers_vaes
@@ -138,3 +139,13 @@ def test_a_pipeline_with_a_step_cache_and_tiles(device, guidance_degree):
     assert (got - expected).norm() < 1e-2 * expected.norm()
     assert len(calls) == 2 // guidance_degree
     assert torch.equal(pixels, stock.vae.decode(latents).sample)
+
+
+def test_wan_in_8_bits(device):
+    native = tiny.build("wan", **WIDE_HEADS).to(device, torch.bfloat16)
+    model = parallelize(copy.deepcopy(native), quantization=Quantization("fp8", "fp8"))
+    arguments = in_bf16(tiny.inputs("wan", (4, 8, 12), batch=1), device)
+    got, expected = first_attention(model, arguments), first_attention(native, arguments)
+    assert 0.003 < relative_error("8 bits", got, expected) < 0.08
+    with mock.patch.object(Rounder, "pack", side_effect=AssertionError("verify leaves approximations out")):
+        assert verify(model, **arguments) < 0.03

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
+from sp_attn import Quantization
 from tests.distributed.harness import RANK, every_strategy
 from tests.integrations.transformers_models import (
     FIVE,
@@ -101,3 +102,12 @@ def test_editing_a_returned_cache():
 
     stock, model = pair()
     assert_close(edited(model), edited(stock))
+
+
+@torch.no_grad()
+def test_generation_in_8_bits():
+    """Rounding may change a token, so the stock model is asked about the tokens that ours chose."""
+    stock, model = pair(strategy="ulysses", quantization=Quantization("int8", "int8"))
+    got = model.eval().generate(tokens(2, 40), max_new_tokens=3, return_dict_in_generate=True, output_logits=True)
+    expected = stock.eval()(got.sequences[:, :-1]).logits[:, -3:]
+    assert 1e-3 < (torch.stack(got.logits, 1) - expected).abs().mean() / expected.abs().mean() < 0.08

@@ -10,7 +10,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from sp_attn.kernels.attention import launch
+from sp_attn import Quantization, SPAttention
+from sp_attn.backends import triton as triton_backend
+from sp_attn.backends.select import Choice, Selection
+from sp_attn.call import request
+from sp_attn.kernels.attention import launch, launch_rounded
+from sp_attn.kernels.rounding import fused
+from sp_attn.runtime.actions import rounding
 from sp_attn.kernels.attention.bands import Bands
 from sp_attn.kernels.decode.launch import TritonStep
 from sp_attn.kernels.pairs import Pairs
@@ -46,6 +52,20 @@ def decode_step():
         Ranks(TritonStep, shape, 2).step(q, q[:, :, :1], q[:, :, :1], key_mask, sinks)
 
 
+def eight_bits():
+    """Whole calls, with the kernels that a GPU would get."""
+    backend = triton_backend.BACKENDS[0]
+    x = torch.zeros(1, TOKENS, 4, 128, dtype=torch.bfloat16)
+    with (
+        patch.object(request, "decide", lambda *_: Selection(Choice(backend, backend.capabilities), None, ())),
+        patch.object(rounding, "rounding_kernels", lambda *_: fused),
+        patch.object(launch_rounded, "arch_of", lambda _: 90),
+    ):
+        SPAttention(quantization=Quantization("fp8"))(x, x, x)
+        attn = SPAttention(softcap=30.0, quantization=Quantization("int8", "int8"))
+        attn.measure_error(x, x, x, key_mask=torch.ones(1, TOKENS, dtype=torch.bool), cu_seqlens=[0, 100, TOKENS])
+
+
 if __name__ == "__main__":
     target = GPUTarget("cuda", 90, 32)
     triton.runtime.driver.set_active(
@@ -54,3 +74,4 @@ if __name__ == "__main__":
     with patch.object(triton.JITFunction, "__getitem__", compiling_only), patch.object(launch, "arch_of", lambda _: 90):
         attention()
         decode_step()
+        eight_bits()

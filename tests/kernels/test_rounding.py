@@ -67,7 +67,8 @@ def test_statistics_are_those_of_each_documents_counted_keys(kernels):
             mean = x.nanmean(1).where(x.nanmean(1).abs() > 2, 0)  # the other channels' are chance
             torch.testing.assert_close(statistics[:, document, :, start : start + x.shape[3]], mean, rtol=1e-5, atol=0)
             reach = (x - mean[:, None]).nan_to_num(0).abs().amax((1, 3)) / statistics[:, document, :, scale_at]
-            assert (reach.float() <= 448 * (1 + torch.finfo(torch.float32).eps)).all() and (reach > 20).all()
+            assert (reach.float() <= 448 * (1 + 4 * torch.finfo(torch.float32).eps)).all()  # a GPU's division
+            assert (reach > 20).all()
     largest_query = q.double().unflatten(2, (2, 2)).abs().amax((1, 3, 4))
     torch.testing.assert_close(statistics[..., 40].amax(1) * 448, largest_query, rtol=1e-6, atol=0)
 
@@ -222,7 +223,7 @@ def test_attention_on_rounded_rows_loses_only_the_weights_rounding(backend, roun
 
     exact_out, exact_lse = oracle.plain_attention(exact_q, exact_k, exact_v, visible, 0.1, softcap)
     assert out.dtype == DTYPE
-    # Tensor cores sum FP8 products in about 14 bits. A weight's rounding is 2.7% in the root mean square.
-    torch.testing.assert_close(lse.cpu().double(), exact_lse, rtol=0, atol=5e-3 if ON_GPU else 1e-4)
+    # Tensor cores sum FP8 products in about 14 bits, and scores reach 10. A weight's rounding is 2.7% in the root mean square.
+    torch.testing.assert_close(lse.cpu().double(), exact_lse, rtol=0, atol=2e-2 if ON_GPU else 1e-4)
     errors = (out.cpu().double() - exact_out).norm(dim=3)
     assert errors.norm() < 0.03 * exact_out.norm() and (errors <= 0.06 * exact_out.norm(dim=3)).all()
