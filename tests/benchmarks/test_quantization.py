@@ -46,7 +46,9 @@ def test_the_benchmark_checks_and_times_it(tmp_path):
 
 
 def test_replay_runs_it_beside_16_bits(tmp_path):
-    flags = "--tokens 1024 --dtype bf16 --no-causal --rounds 1 --ranks 3 --links ib --check-us 0 --quantization fp8-int8"
+    flags = (
+        "--tokens 1024 --dtype bf16 --no-causal --rounds 1 --ranks 3 --links ib --check-us 0 --quantization fp8-int8"
+    )
     contenders = ["--contenders", "sp_attn/ulysses", "sp_attn-fp8-int8/ulysses"]
     assert replay.main([*flags.split(), *contenders, "--json", str(tmp_path / "results.json")]) == 0
     rows = json.loads((tmp_path / "results.json").read_text())["results"][0]["rows"]

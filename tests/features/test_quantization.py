@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from sp_attn import Layout, Mask, Quantization, ShardedKVCache, SkipSoftmax, SPAttention, UnsupportedError, VideoSparse
+from sp_attn.call.deviation import attend_rehearsing
+from sp_attn.call.request import Arguments
 from sp_attn.kernels.rounding import plain
 from sp_attn.runtime.actions import rounding
 from tests import oracle
@@ -46,13 +48,14 @@ def exact(inputs, visible=None, **options):
 TRAPS = {"normal": {}, "outliers": {"outliers": 60.0}, "offset": {"offset": 5.0}, "small offset": {"offset": 0.03}}
 
 
-@every_kernel
 @pytest.mark.parametrize("trap", TRAPS.values(), ids=TRAPS)
-def test_kernels_stay_within_8_percent_on_75600_keys(kernel, trap):
-    inputs = placed(draw(32, 75_600, heads=(2, 1), dims=(128, 128), **trap), torch.bfloat16)
-    out = SPAttention(quantization=Quantization(kernel))(*inputs)
-    assert out.dtype == torch.bfloat16
-    assert 1e-5 < mean_error(out, exact(inputs)[0]) < MOST_ERROR
+def test_the_stated_errors_hold_on_75600_keys(trap):
+    inputs = placed(draw(64, 75_600, heads=(1, 1), dims=(128, 128), **trap), torch.bfloat16)
+    expected, _ = exact(inputs)
+    for name in ("int8 exchange", "int8 both", "fp8 both"):
+        out = attend_rehearsing(SPAttention(quantization=MODES[name])._settings, Arguments(*inputs))
+        assert out.dtype == torch.bfloat16
+        assert 1e-3 < mean_error(out, expected) < limit_for(MODES[name]), name
 
 
 @every_backend

@@ -15,13 +15,13 @@ from sp_attn.backends import triton as triton_backend
 from sp_attn.backends.select import Choice, Selection
 from sp_attn.call import request
 from sp_attn.kernels.attention import launch, launch_rounded
-from sp_attn.kernels.rounding import fused
-from sp_attn.runtime.actions import rounding
 from sp_attn.kernels.attention.bands import Bands
 from sp_attn.kernels.decode.launch import TritonStep
 from sp_attn.kernels.pairs import Pairs
+from sp_attn.kernels.rounding import fused
 from sp_attn.plan.geometry.blocks import Block
 from sp_attn.plan.retention import Retention
+from sp_attn.runtime.actions import rounding
 from tests.kernels.test_decode_step import BASE, Ranks
 
 CPU, TOKENS = torch.device("cpu"), 256

@@ -183,6 +183,7 @@ ATTENTIONS = {
     "int8, odd dims, window": (Rounding("int8", None, 22, 40), (Block(0, 150, 0, 400, 200, 3),), False),
     "fp8, softcap, key mask": (Rounding("fp8", None, 128, 128, has_softcap=True), (Block(0, 150, 0, 400),), True),
 }
+QUICK_IN_THE_INTERPRETER = ("fp8 by head, two blocks", "int8, odd dims, window", "fp8, softcap, key mask")
 
 
 def kernels_and_cases():
@@ -192,7 +193,9 @@ def kernels_and_cases():
             for name, (rounding, blocks, masked) in ATTENTIONS.items():
                 takes_blocks = len(blocks) == 1 or backend.capabilities.rules.batching != "single"
                 if takes_blocks and (rounding.scales_by_head or backend.name != "fa3"):
-                    yield pytest.param(backend, rounding, blocks, masked, id=f"{backend.label}: {name}")
+                    is_slow = backend.label == "Triton interpreter" and name not in QUICK_IN_THE_INTERPRETER
+                    marks = [pytest.mark.slow] * is_slow
+                    yield pytest.param(backend, rounding, blocks, masked, id=f"{backend.label}: {name}", marks=marks)
 
 
 @pytest.mark.parametrize(("backend", "rounding", "blocks", "masked"), list(kernels_and_cases()))
