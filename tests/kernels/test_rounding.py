@@ -226,7 +226,8 @@ def test_attention_on_rounded_rows_loses_only_the_weights_rounding(backend, roun
 
     exact_out, exact_lse = oracle.plain_attention(exact_q, exact_k, exact_v, visible, 0.1, softcap)
     assert out.dtype == DTYPE
-    # Tensor cores sum FP8 products in about 14 bits, and scores reach 10. A weight's rounding is 2.7% in the root mean square.
+    # Tensor cores sum FP8 products in about 14 bits, and scores reach 10.
     torch.testing.assert_close(lse.cpu().double(), exact_lse, rtol=0, atol=2e-2 if ON_GPU else 1e-4)
+    # A weight's rounding is 2.7% in the root mean square, and 6% at most.
     errors = (out.cpu().double() - exact_out).norm(dim=3)
     assert errors.norm() < 0.03 * exact_out.norm() and (errors <= 0.06 * exact_out.norm(dim=3)).all()

@@ -92,7 +92,7 @@ def of_tensors(parcel, tensors):
 
 def check_head_exchange(problem, plans):
     """Each wave gets the tokens and heads that it believes it has, and each holder gets each output once."""
-    queries, keys, _, heads, kv_heads = problem
+    queries, keys, heads, kv_heads = problem.queries, problem.keys, problem.heads, problem.kv_heads
     ranks = range(queries.size)
     held = [(spelled(queries.held(rank)), range(heads)) for rank in ranks]
     held_kv = [(spelled(keys.held(rank)), range(kv_heads)) for rank in ranks]
