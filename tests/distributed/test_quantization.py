@@ -109,9 +109,9 @@ def test_masks_and_layouts_in_waves(device, strategy, quantization, case):
     assert_close(quantization, *results)
 
 
-@pytest.mark.skipif(ON_GPU, reason="all tests run these kernels there")
 @pytest.mark.parametrize("quantization", [MODES["int8 exchange"], MODES["fp8 both"]], ids=["restored", "kept"])
-def test_the_triton_kernels_in_the_interpreter(device, monkeypatch, quantization):
+def test_the_triton_rounding_kernels_in_fp16(device, monkeypatch, quantization):
+    """On a CPU, in the interpreter."""
     fused = pytest.importorskip("sp_attn.kernels.rounding.fused")
     monkeypatch.setattr(rounding, "rounding_kernels", lambda *_: fused)
     options, documents = {"strategy": "ulysses", "quantization": quantization}, [0, 100, 180, TOKENS]
@@ -175,9 +175,8 @@ def test_a_cache_takes_rounded_prefills_and_exact_decode_steps(device):
     assert errors[2] < 0.01 < min(errors[:2]) and max(errors) < MOST_ERROR
 
 
-@pytest.mark.skipif(ON_GPU, reason="its kernel is built at first use, which takes minutes")
 def test_the_exchange_combines_with_skip_softmax(device):
-    options = {"skip_softmax": SkipSoftmax(1e-9), "quantization": MODES["int8 exchange"]}
+    options = {"skip_softmax": SkipSoftmax(1e-9), "backend": "reference", "quantization": MODES["int8 exchange"]}
     inputs = draw(TOKENS, TOKENS, outliers=40.0)
     assert_close(MODES["int8 exchange"], *attend(device, inputs, Layout.contiguous(TOKENS), options))
 
