@@ -5,7 +5,7 @@ HAS_GPU := $(shell command -v nvidia-smi)
 # Only 2.11 has run on a GPU.
 TORCH ?= torch==$(if $(HAS_GPU),2.11.0,2.13.0)
 RANKS ?= 8
-EXTRAS ?= dev$(if $(HAS_GPU),$(COMMA)fa3)
+EXTRAS ?= dev$(if $(HAS_GPU),$(COMMA)fa3$(COMMA)fla)
 
 COMMA := ,
 RUN := $(VENV)/bin/python -m
