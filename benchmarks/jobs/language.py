@@ -16,6 +16,7 @@ from sp_attn.bench.instruments import synchronize
 from sp_attn.integrations.transformers import generation, parallelize
 
 ALL_LAYERS, FEW_LAYERS = 32, 4
+_DECODING_LAYERS = 16  # so that the caches of all contenders fit in 80 GB
 TOKENS = 2**17
 
 _SIZES = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "head_dim": 128}
@@ -78,7 +79,7 @@ def training(stage: Stage) -> Iterator[Contender]:
 
 
 def decoding(stage: Stage) -> Iterator[Contender]:
-    stock, ids = build(stage, layer_count(stage, ALL_LAYERS)), random_ids(stage, TOKENS)
+    stock, ids = build(stage, layer_count(stage, _DECODING_LAYERS)), random_ids(stage, TOKENS)
     for name, group in _groups().items():
         for graphs in stage.graph_choices:
             steps = _GeneratedSteps(parallelize(twin_of(stock), group, cuda_graphs=graphs), ids)

@@ -1,8 +1,7 @@
 """The peak memory of a fine-tuning step on Llama 3 8B's sizes."""
 
 import gc
-from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,35 +11,37 @@ from benchmarks.jobs.contest import Stage
 from benchmarks.replay.report import markdown_table
 from sp_attn.integrations.transformers import parallelize
 
-LENGTHS = (2**17, 2**19, 2**20)
 _GIB = 2**30
 _WINDOW = 256
 
 
-def memory_table(stage: Stage, lengths: Sequence[int] = LENGTHS) -> str:
-    titles = ["Tokens", "Layers that see all", "Checkpoints", "Peak GiB", "Reserved GiB", "Of it, the loss"]
-    return markdown_table(titles, list(_rows(stage, lengths)))
+class Case(NamedTuple):
+    tokens: int
+    windowed: bool  # all layers but the last
+    offload: bool = False  # checkpoints, to the host
 
 
-def _rows(stage: Stage, lengths: Sequence[int]) -> Iterator[list[str]]:
-    """A step on a million tokens takes minutes, so the longer steps give all layers but the last a window.
+# A step on a million tokens takes minutes without windows. They leave the peak as it is, since checkpointing keeps the
+# same of every layer, and the peak falls in the backward of the last. The first two cases show that.
+CASES = (Case(2**17, False), Case(2**17, True), Case(2**19, True), Case(2**20, True, offload=True))
 
-    Checkpointing keeps the same of every layer, and the peak falls in the backward of the last. The shortest length
-    runs both ways, to show that.
-    """
+
+def memory_table(stage: Stage) -> str:
+    titles = ["Tokens", "Layers that see all", "Checkpoints", "Peak GiB", "Reserved GiB", "The loss, GiB"]
+    return markdown_table(titles, [_row(stage, case) for case in CASES])
+
+
+def _row(stage: Stage, case: Case) -> list[str]:
     layers = language.layer_count(stage, language.ALL_LAYERS)
-    for tokens, full_layers in [(lengths[0], layers), *((tokens, 1) for tokens in lengths)]:
-        for offload in (False, True):
-            gc.collect()
-            torch.cuda.empty_cache()
-            row = [f"{tokens:,}", f"{full_layers} of {layers}", "offloaded" if offload else "on the GPU"]
-            try:
-                sizes = _one_step(_model(stage, layers, full_layers, offload), language.random_ids(stage, tokens))
-            except torch.OutOfMemoryError:
-                yield [*row, "out of memory", "", ""]
-            else:
-                yield [*row, *(f"{size / _GIB:.1f}" for size in sizes)]
-                break
+    full_layers = 1 if case.windowed else layers
+    gc.collect()
+    torch.cuda.empty_cache()
+    row = [f"{case.tokens:,}", f"{full_layers} of {layers}", "offloaded" if case.offload else "on the GPU"]
+    try:
+        sizes = _one_step(_model(stage, layers, full_layers, case.offload), language.random_ids(stage, case.tokens))
+    except torch.OutOfMemoryError:
+        return [*row, "out of memory", "", ""]
+    return [*row, *(f"{size / _GIB:.1f}" for size in sizes)]
 
 
 def _model(stage: Stage, layers: int, full_layers: int, offload: bool) -> Any:

@@ -22,7 +22,7 @@ from tests.distributed.harness import DTYPE, ON_GPU, RANK, needs_ranks
 from tests.integrations import diffusers_models as tiny
 from tests.integrations import diffusers_vaes
 
-_WIDE = {"num_attention_heads": 4, "attention_head_dim": 128, "num_layers": 1}
+_WIDE = {"num_attention_heads": 4, "attention_head_dim": 128, "num_layers": 2}
 _ROPE = {"axes_dims_rope": (16, 56, 56)}
 ON_FUSED_KERNELS = {"wan": _WIDE, "flux": _WIDE | _ROPE, "qwen": _WIDE | _ROPE} if ON_GPU else {}
 _KEPT = []
