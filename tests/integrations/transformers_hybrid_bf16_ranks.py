@@ -48,12 +48,20 @@ def models(device):
     return {"fp32": copy.deepcopy(stock).float(), "stock": stock, "split": parallelize(copy.deepcopy(stock))}
 
 
+def choices_for(name):
+    """Transformers' own `torch_function` for a kernel, and the `implementation` that it prefers."""
+    kernel = getattr(qwen, name)
+    if isinstance(kernel, torch.nn.Module):  # the package `kernels`, if installed, wraps it in one
+        kernel = inspect.getclosurevars(kernel.forward).nonlocals["func"]
+    return inspect.getclosurevars(kernel).nonlocals
+
+
 def results_of(models, run):
     """`run(model)` for each."""
     results = {}
     with ExitStack() as stack:
         for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
-            stack.enter_context(patch.object(qwen, name, inspect.unwrap(getattr(qwen, name))))
+            stack.enter_context(patch.object(qwen, name, choices_for(name)["torch_function"]))
         results |= {name: run(models[name]) for name in ("fp32", "stock")}
     with patch.object(scans, "by_passing_states", wraps=scans.by_passing_states) as passing:
         results["split"] = run(models["split"])
@@ -64,8 +72,7 @@ def results_of(models, run):
 @pytest.mark.skipif(not ON_GPU, reason="fla's kernels need a GPU")
 def test_the_model_calls_fla():
     """Transformers falls back to its PyTorch kernels if fla is missing or does not import."""
-    kernel = qwen.torch_chunk_gated_delta_rule
-    assert inspect.getclosurevars(kernel).nonlocals["implementation"].__module__.startswith("fla.")
+    assert choices_for("torch_chunk_gated_delta_rule")["implementation"].__module__.startswith("fla.")
 
 
 @pytest.mark.parametrize("steps", [0, STEPS], ids=["prefill", "decode"])
