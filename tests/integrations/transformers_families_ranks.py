@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 from functools import cache
 
 import pytest
@@ -155,6 +156,26 @@ def test_a_state_cannot_go_back():
     with model.model.layers[1].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         model(IDS[:, -1:], **passed(model, past))
     assert_close(model(IDS[:, -1:], **passed(model, past)).logits, stock(IDS).logits[:, -1:])
+
+
+@pytest.mark.parametrize("family", ["mamba", "falcon_mamba", "jamba"])
+def test_a_recurrence_that_we_do_not_split_is_refused_however_faint(family):
+    model = language_models.build(family).bfloat16()
+    for name, weight in model.named_parameters():
+        if name.endswith("dt_proj.bias"):  # the state takes in little of each token
+            torch.nn.init.constant_(weight, -12)
+    with pytest.raises(UnsupportedError, match=r"layers.0.\w+ \(\w*MambaMixer\) mixes tokens in a recurrence"):
+        parallelize(model)(IDS, use_cache=False)
+
+
+def test_a_file_whose_kernel_did_not_import_keeps_its_convolution_refused(monkeypatch):
+    """Remote code sets the name to None then, and takes a path of its own."""
+    model = copy.deepcopy(_built("lfm2"))
+    layer = model.model.layers[0].conv
+    monkeypatch.setattr(sys.modules[type(layer).__module__], "causal_conv1d_fn", None)
+    layer.forward = lambda hidden_states, **_: layer.conv(hidden_states.mT)[..., : hidden_states.shape[1]].mT
+    with pytest.raises(UnsupportedError, match=r"layers.0.conv.conv \(Conv1d\) mixes tokens, but"):
+        parallelize(model)(IDS)
 
 
 @pytest.mark.parametrize("family", ["kimi_linear", "llama4_text"])

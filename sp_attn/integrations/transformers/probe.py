@@ -20,11 +20,13 @@ from sp_attn.integrations.transformers import latent, positions, temperature
 from sp_attn.integrations.transformers.current import Trial, is_handled, running
 from sp_attn.integrations.transformers.layer_mask import READS_ITS_MASK, LayerMask
 from sp_attn.integrations.transformers.patterns import Pattern
+from sp_attn.integrations.transformers.tracer import Tracer
 
 _ROWS = 4
 _LENGTH = 13
 _PADDING = 2  # on the left
 _HELD = (1, 4, 6, 7, 9, 11)  # with some padding, without the first and last real token, and most with new neighbours
+_TRACED = 5  # a real token that is not among those
 
 
 class Findings(NamedTuple):
@@ -118,9 +120,10 @@ class Probe(Trial):
 
     is_probe = True
 
-    def __init__(self, indices: Tensor | None = None, last_position: int = 0) -> None:
+    def __init__(self, indices: Tensor | None = None, last_position: int = 0, traced: int | None = None) -> None:
         self.indices = indices
         self.last_position = last_position
+        self.tracer = Tracer(traced)
         self.attention_calls: list[_AttentionCall] = []
         self.expanded: tuple[Tensor, ...] = ()  # the keys and values that the latest latent layer made
 
@@ -171,7 +174,7 @@ def _probe_once(decoder: Any, stock: Any, sample: Sample, prefix: str) -> Findin
     settings = {"use_cache": False, "return_dict": True}
 
     try:
-        with running(probe := Probe()):
+        with running(probe := Probe(traced=_TRACED)):
             trace = comparison.record(decoder, lambda: stock(**whole, **settings))
     except comparison.ModuleError as error:
         return Findings(failure=f"{named(error.name)} does not run with sharded attention: {_cause_of(error)}.")
@@ -189,6 +192,8 @@ def _probe_once(decoder: Any, stock: Any, sample: Sample, prefix: str) -> Findin
         is_recurrent=any(map(is_handled, decoder.modules())),
         position_limit=positions.table_length(decoder),
     )
+    if spreader := next((name for name, x in decoder.named_modules() if x in probe.tracer.spreaders), None):
+        return findings._replace(mixing=f"{named(spreader)} mixes tokens in a recurrence that we do not split")
     try:
         with running(Probe(sample.held, int(numbers.max()))):
             differences = comparison.compare(

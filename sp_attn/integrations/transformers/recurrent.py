@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from sp_attn.errors import UnsupportedError
 from sp_attn.features.recurrent import DeltaRule, Mamba2, Recurrence, SplitSequence, convolve, scan
-from sp_attn.integrations.transformers.current import current_step, is_probing, mark_handled
+from sp_attn.integrations.transformers.current import current, current_step, is_probing, mark_handled
 from sp_attn.integrations.transformers.diversion import diverted
 from sp_attn.layout import placement_in
 
@@ -40,7 +40,7 @@ def install(decoder: nn.Module) -> None:
 def _source_of(module: nn.Module) -> ModuleType | None:
     """The file with the layer's kernels. For a subclass it is that of a base class."""
     files = (sys.modules.get(kind.__module__) for kind in type(module).__mro__)
-    return next((file for file in files if hasattr(file, _CONVOLUTION)), None)
+    return next((file for file in files if callable(getattr(file, _CONVOLUTION, None))), None)
 
 
 @torch.compiler.disable
@@ -51,7 +51,8 @@ def _forward(module: nn.Module, stock: Callable[..., Any], /, *args: Any, **kwar
     source = _source_of(module)
     assert source is not None
     with diverted(source, _KERNELS.keys() & vars(source).keys(), _LayerCall(source, step, kwargs).run_kernel):
-        return stock(*args, **kwargs)
+        outputs = stock(*args, **kwargs)
+    return outputs if step is not None else current().tracer.removed(outputs, module)
 
 
 class _LayerCall:
@@ -81,7 +82,7 @@ class _LayerCall:
     ) -> Tensor:
         self._refuse_unknown(others)
         if self._step is None:
-            return x.clone()
+            return current().tracer.added(x)
         spacing = {} if dilation == 1 else {"dilation": dilation}  # not every release has the argument
 
         def on_tokens(tokens: Tensor) -> Tensor:
