@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 class Tracer:
-    """Enters a layer after its convolution, and is taken out where the layer ends. Without a `token` it does nothing."""
+    """Enters a layer after its convolution, and leaves where the layer ends. Without a `token` it does nothing."""
 
     def __init__(self, token: int | None = None) -> None:
         self._token = token
