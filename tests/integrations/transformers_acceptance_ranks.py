@@ -133,6 +133,7 @@ def test_offloaded_weights(tmp_path):
     disk_offload(model.eval(), tmp_path, execution_device=torch.device("cpu"))
     with torch.no_grad():
         assert_close(model(IDS).logits, stock(IDS).logits)
+    assert torch.equal(model.generate(IDS, max_new_tokens=3), stock.generate(IDS, max_new_tokens=3))
 
 
 ENCODER = {"num_hidden_layers": 3, "local_attention": 6, "cls_token_id": 1, "sep_token_id": 2}

@@ -110,7 +110,7 @@ def of_decoder(decoder: Any, stock: Callable[..., Any], /, *args: Any, **kwargs:
             outputs = run_layers(decoder, layers, step.local_inputs(inputs), step)
         changes = _gathered(outputs, step, call) if step.is_sharded else {}
     if step.is_split and step.state.generation is not None and decoder.training:
-        align_random_state(decoder)
+        align_random_state(step.state, step.positions.device)
     if is_own:
         call.until_it_ends.enter_context(running(step))  # for the loss
         call.until_it_ends.enter_context(deferring_logits(call.model, step))

@@ -70,7 +70,8 @@ def _generate(model: Any, stock: Callable[..., Any], args: tuple, kwargs: dict[s
         if state.graphs is not None and settings.get("use_cache") is False:
             refuse("generate() without a cache, whose every step is longer than the last", "Pass use_cache=True")
     generation = Generation(arguments, settings)
-    sampling = _random_state_of_first_rank(model) if state.group.resolve().size > 1 else nullcontext()
+    device = _device_of(model, arguments)
+    sampling = _random_state_of_first_rank(state, device) if state.group.resolve().size > 1 else nullcontext()
     with sampling, _in_progress(generation, state):
         try:
             outputs = stock(*args, **kwargs)
@@ -106,27 +107,32 @@ def _settings(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None and not name.startswith("_")}
 
 
-def align_random_state(model: Any) -> None:
+def _device_of(model: Any, arguments: dict[str, Any]) -> torch.device:
+    """Where the ids are sampled. A model whose first weights are offloaded names no real device."""
+    prompts = (arguments.get(name) for name in _PROMPTS if model.device.type == "meta")
+    return next((x.device for x in prompts if isinstance(x, Tensor)), model.device)
+
+
+def align_random_state(state: Any, device: torch.device) -> None:
     """All ranks go on from the first's state. Dropout on shards of unequal length moves theirs apart."""
-    group = model._sp_attn_state.group
+    group = state.group
     everyone = Layout.contiguous(group.resolve().size, group.group)
-    for generator in _generators_of(model):
-        states = everyone.gather(generator.get_state().to(model.device).unsqueeze(0), dim=0)
+    for generator in _generators_of(device):
+        states = everyone.gather(generator.get_state().to(device).unsqueeze(0), dim=0)
         generator.set_state(states[0].to("cpu", copy=True))
 
 
-def _generators_of(model: Any) -> list[torch.Generator]:
-    """Sampling happens where the ids are."""
-    if model.device.type == "cpu":
+def _generators_of(device: torch.device) -> list[torch.Generator]:
+    if device.type == "cpu":
         return [torch.default_generator]
-    return [torch.default_generator, torch.get_device_module(model.device).default_generators[model.device.index]]
+    return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]
 
 
 @contextmanager
-def _random_state_of_first_rank(model: Any) -> Iterator[None]:
+def _random_state_of_first_rank(state: Any, device: torch.device) -> Iterator[None]:
     """All ranks draw what the first draws. A rank that had a random stream of its own returns to it."""
-    before = {generator: generator.get_state() for generator in _generators_of(model)}
-    align_random_state(model)
+    before = {generator: generator.get_state() for generator in _generators_of(device)}
+    align_random_state(state, device)
     replaced = {generator: own for generator, own in before.items() if not torch.equal(own, generator.get_state())}
     try:
         yield
