@@ -107,6 +107,31 @@ def test_packed_documents_share_no_state(family, rows, either_method):
     assert_documents_run_alone(family, rows)
 
 
+def mamba2_pair():
+    stock = language_models.build("mamba2", eos_token_id=None, **TWO_LAYERS)
+    return stock, parallelize(copy.deepcopy(stock))
+
+
+def test_documents_are_kept_apart_where_the_head_drops_position_ids():
+    stock, model = mamba2_pair()
+    backbone = model.backbone.forward  # as in Transformers 5.17
+    model.backbone.forward = lambda *args, position_ids=None, **kwargs: backbone(*args, **kwargs)
+    expected = torch.cat([stock(part).logits for part in IDS.split([8, 21], dim=1)], dim=1)
+    assert_close(model(IDS, position_ids=packed([8, 21])).logits, expected)
+
+
+@torch.no_grad()
+def test_a_cache_by_the_name_that_mamba_gives_it():
+    stock, model = mamba2_pair()
+    past = transformers.DynamicCache()
+    hidden = [model.backbone(part, cache_params=past).last_hidden_state for part in IDS.split([15, 13, 1], dim=1)]
+    assert_close(torch.cat(hidden, 1), stock.backbone(IDS).last_hidden_state)
+    assert_generates_alike(stock, model, **left_padded(17, 3), num_beams=2)
+    stock.backbone(IDS, cache_params=(past := transformers.DynamicCache(config=stock.config)))
+    with pytest.raises(UnsupportedError, match="filled by another model"):
+        model.backbone(IDS, cache_params=past)
+
+
 def test_chunks_start_anew_in_each_document():
     stock, model = pair_of("llama4_text")
     for each in (stock, model):  # it goes by a token's index in the row, and so differs for a document alone

@@ -131,16 +131,23 @@ def length_of(cache: Any, layers: int) -> int:
             f"a parallelized model spreads its cache over the ranks, which it cannot do with this {kind}. Pass no "
             "cache_implementation, and either no cache or an empty DynamicCache()."
         )
-    length = cache.get_seq_length()
+    length = _filled(cache)
     if length and (len(cache.layers) != layers or not isinstance(cache.layers[0], ShardedLayer)):
         raise UnsupportedError("this cache was filled by another model; run the prompt through the parallelized one")
     return length
 
 
+def _filled(cache: DynamicCache) -> int:
+    """Its length. A stock cache of recurrent layers alone may have none, and then counts 1 if it holds a state."""
+    if cache.layers and not any(isinstance(layer, CacheLayerMixin) for layer in cache.layers):
+        return int(cache.has_previous_state())
+    return cache.get_seq_length()
+
+
 def open_for(cache: DynamicCache | None, layers: int, group: GroupLike) -> DynamicCache:
     """An empty cache is converted in place, since its owner expects to see it fill."""
     cache = DynamicCache() if cache is None else cache
-    if not cache.get_seq_length():
+    if not _filled(cache):
         cache.layers, cache.layer_class_to_replicate = [ShardedLayer(group) for _ in range(layers)], None
     return cache
 

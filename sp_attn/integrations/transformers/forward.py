@@ -15,7 +15,15 @@ from sp_attn.integrations.transformers import acceptance, cache, trl_head
 from sp_attn.integrations.transformers.current import Trial, current, replayed_with, running
 from sp_attn.integrations.transformers.generation import align_random_state, settle
 from sp_attn.integrations.transformers.heads import Head
-from sp_attn.integrations.transformers.inputs import CACHE_NAMES, HEAD_ARGUMENTS, Inputs, by_name, device_of, setting
+from sp_attn.integrations.transformers.inputs import (
+    CACHE_NAMES,
+    DOCUMENT_MARKS,
+    HEAD_ARGUMENTS,
+    Inputs,
+    by_name,
+    device_of,
+    setting,
+)
 from sp_attn.integrations.transformers.loss import deferring_logits
 from sp_attn.integrations.transformers.parts import arguments_of, modules_inside, modules_outside, takes_any_keyword
 from sp_attn.integrations.transformers.replaying import run_layers
@@ -126,6 +134,9 @@ def _begin(call: ModelCall, decoder: Any, stock: Callable[..., Any], inputs: Inp
         state.findings = acceptance.findings_for(decoder, stock, device_of(inputs, decoder))
     for_the_head = {name: call.inputs.get(name) for name in HEAD_ARGUMENTS if name in call.inputs}
     inputs = {name: value for name, value in inputs.items() if name not in HEAD_ARGUMENTS}
+    if state.findings.is_recurrent and "position_ids" not in arguments_of(decoder):
+        # A head may not hand these on to a decoder that numbers no tokens, but its documents must stay apart.
+        inputs = {name: call.inputs.get(name) for name in DOCUMENT_MARKS} | inputs
     call.has_begun = True
     return Step(call.model, decoder, {**inputs, **for_the_head}, state.findings, call.head)
 

@@ -15,7 +15,9 @@ from sp_attn.integrations.transformers.documents import joined_boundaries
 from sp_attn.integrations.transformers.parts import arguments_of
 
 Inputs = dict[str, Any]  # a forward's arguments, by name
-CACHE_NAMES = ("cache", "past_key_values")  # of the argument and of the output's field; releases have either or both
+# Of the argument and of the output's field. They differ by release, and the last is that of Mamba's models.
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+DOCUMENT_MARKS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx")
 # A step takes these from the call of the model, and all others from the call of its decoder.
 HEAD_ARGUMENTS = ("labels", "shift_labels", "ignore_index", "num_items_in_batch", "logits_to_keep")
 # Qwen3-VL adds image features in its first layers. They are [tokens that the mask marks, width], for each layer.
