@@ -1,6 +1,7 @@
 """Vision-language models against their stock selves. Runs on every rank of a torchrun launch."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -89,6 +90,31 @@ def test_each_rank_encodes_its_share_of_the_frames():
     model.model.visual.patch_embed.register_forward_hook(lambda _, __, out: rows.append(len(out)))
     model(**prompts("Qwen2_5_VL", (2,) * (SIZE + 1), frames=2 * SIZE))
     assert rows == [16, 2 * 16]
+
+
+class Centred(torch.nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) - super().forward(x).mean(0)
+
+
+class CentredFrames(transformers.Qwen2_5_VLModel):
+    def get_video_features(self, *args, **kwargs):
+        outputs = super().get_video_features(*args, **kwargs)
+        outputs.pooler_output = tuple(x - x.mean(0) for x in outputs.pooler_output)
+        return outputs
+
+
+@pytest.mark.parametrize("culprit", ["Centred", "CentredFrames"])
+def test_code_that_may_mix_frames_gets_all_of_them(culprit):
+    stock = copy.deepcopy(built("Qwen2_5_VL"))
+    if culprit == "Centred":
+        stock.model.visual.merger = Centred(stock.model.visual.merger)
+    else:
+        stock.model.__class__ = CentredFrames
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        assert_trains_alike(stock, parallelize(copy.deepcopy(stock)), batch("Qwen2_5_VL"))
+    assert any(f"{culprit} has code of its own" in str(each.message) for each in warned)
 
 
 @pytest.mark.parametrize("family", ["Qwen3VL", "Gemma3"])

@@ -1,5 +1,6 @@
 """Dealing images and frames among the ranks. Each runs the vision tower on its own, and all get the features."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -15,6 +16,8 @@ from sp_attn.integrations.transformers.current import Trial, current, running
 from sp_attn.integrations.transformers.forward import ModelCall
 from sp_attn.integrations.transformers.generation import settle
 from sp_attn.integrations.transformers.inputs import HEAD_ARGUMENTS, Inputs, by_name
+from sp_attn.integrations.transformers.parts import modules_outside
+from sp_attn.integrations.transformers.state import state_of
 
 # The model types that take each image and frame alone. Those that can have any tower list the ones that do so too.
 _SEPARATE_FRAMES: dict[str, tuple[str, ...] | None] = {
@@ -23,6 +26,9 @@ _SEPARATE_FRAMES: dict[str, tuple[str, ...] | None] = {
     "gemma4": ("gemma4_vision",),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")),
 }
+_ENCODERS = ("get_image_features", "get_video_features")
+# Their layers and wrappers leave those towers' frames apart.
+_KNOWN_PACKAGES = ("transformers", "torch", "peft", "kernels", "liger_kernel")
 _PIXELS = ("pixel_values", "pixel_values_videos")
 _BESIDE_PIXELS = ("image_position_ids", "video_position_ids")  # with a row for each of theirs
 _GRIDS = ("image_grid_thw", "video_grid_thw")  # [items, frames | height | width], in rows of the pixels
@@ -50,7 +56,7 @@ def encoders_of(model: Any, decoder: nn.Module) -> Iterator[tuple[Any, str]]:
             continue
         towers = _SEPARATE_FRAMES[kind]
         if towers is None or getattr(owner.config.vision_config, "model_type", None) in towers:
-            yield from ((owner, name) for name in ("get_image_features", "get_video_features") if hasattr(owner, name))
+            yield from ((owner, name) for name in _ENCODERS if hasattr(owner, name))
 
 
 @torch.compiler.disable
@@ -58,9 +64,18 @@ def encode_in_shares(owner: Any, stock: Callable[..., Any], /, *args: Any, **kwa
     """Collective inside a forward or generate(). A call of the user's own runs whole, as one rank may make it."""
     state, call = owner._sp_attn_state, current()
     ranks = state.group.resolve()
-    inputs = by_name(stock, args, kwargs)
     is_collective = isinstance(call, ModelCall) or (call is None and state.generation is not None)
-    if not is_collective or ranks.size == 1 or not _can_be_dealt(owner, inputs):
+    if not is_collective or ranks.size == 1:
+        return stock(*args, **kwargs)
+    if (stranger := next(_with_unknown_code(owner, stock), None)) is not None:
+        warnings.warn(
+            f"{type(stranger).__name__} has code of its own, which may mix images or frames, so every rank encodes "
+            "all of them. That is exact, but saves nothing in the vision tower.",
+            stacklevel=1,
+        )
+        return stock(*args, **kwargs)
+    inputs = by_name(stock, args, kwargs)
+    if not _can_be_dealt(owner, inputs):
         return stock(**inputs)
 
     with _told_to_all_ranks(call), state.check.step() as fields:
@@ -86,6 +101,17 @@ def _can_be_dealt(owner: Any, inputs: Inputs) -> bool:
     has_names = owner.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
     has_pixels = any(isinstance(inputs.get(name), Tensor) and inputs[name].numel() for name in _PIXELS)
     return has_pixels and has_names and not (has_tables or asks_for_more or inputs.get("image_sizes") is not None)
+
+
+def _with_unknown_code(owner: Any, stock: Callable[..., Any]) -> Iterator[nn.Module]:
+    """The probe runs on text alone. A linear layer of any making, such as a quantized one, takes each row alone."""
+    decoder = next(child for child in owner.children() if any(map(state_of, child.modules())))
+    code = [(owner, stock), *((owner, getattr(owner, name)) for name in _ENCODERS if hasattr(owner, name))]
+    code += [(x, x.forward) for x in modules_outside(owner, decoder) if x is not decoder]
+    for module, function in code:
+        package = (getattr(function, "__module__", None) or "").partition(".")[0]
+        if package not in _KNOWN_PACKAGES and not hasattr(module, "in_features"):
+            yield module
 
 
 @contextmanager
