@@ -87,6 +87,12 @@ def hard_cases():
             {"window_size": (40, 5)},
             {},
         ),
+        "an empty rank, documents": (
+            unlike_documents(),
+            Layout.from_lengths([0] * (SIZE - 1) + [TOKENS]),
+            {},
+            {"cu_seqlens": documents},
+        ),
         "replicated keys": (usual, contiguous, {}, {"kv_layout": Layout.replicated(TOKENS)}),
         "three heads": (draw(TOKENS, TOKENS, (3, 1), DIMS, outliers=40.0), contiguous, {}, {}),
         "scattered mask": (usual, contiguous, {}, {"shown": scattered}),
@@ -95,7 +101,7 @@ def hard_cases():
 
 HARD_CASES = [
     *("documents", "softcap, documents", "text, key mask, sinks", "an empty rank, window"),
-    *("replicated keys", "three heads", "scattered mask"),
+    *("an empty rank, documents", "replicated keys", "three heads", "scattered mask"),
 ]
 
 

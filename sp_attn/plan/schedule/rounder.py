@@ -64,7 +64,7 @@ class Rounder:
             self._writer.add(RestoreOutput(out, lse, self.statistics, place))
 
     def restore_lse(self, q: Buffer, lse: Buffer, place: Place) -> None:
-        if self._loses_mean("k"):
+        if self._loses_mean("k") and lse.nbytes:
             self._writer.add(RestoreLse(q, lse, self.statistics, place))
 
     def _loses_mean(self, operand: str) -> bool:
