@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -99,6 +100,29 @@ def test_keys_that_no_query_sees_change_no_bit(backend, kernel, how):
     hidden = ~visible.any(0)[:, None, None].to(DEVICE)
     for junk in (6e4, torch.nan) if "key_mask" in arguments else (6e4,):
         assert torch.equal(out, attn(q, k.masked_fill(hidden, junk), v.masked_fill(hidden, junk), **arguments))
+
+
+@every_kernel
+@pytest.mark.parametrize("cut", ["causal", "window", "documents"])
+def test_keys_that_a_mask_shows_only_to_queries_out_of_reach_change_no_bit(monkeypatch, kernel, cut):
+    monkeypatch.setattr(rounding, "_WORDS_AT_ONCE", 500)  # so that the pattern is read in several parts
+    options, arguments, in_reach = {
+        "causal": ({"causal": True}, {}, oracle.visibility(300, 300, causal=True)),
+        "window": ({"window_size": (37, 20)}, {}, oracle.visibility(300, 300, window=(37, 20))),
+        "documents": ({}, {"cu_seqlens": [0, 96, 211, 300]}, oracle.visibility(300, 300, documents=[0, 96, 211, 300])),
+    }[cut]
+    hidden, scattered = torch.arange(300) % 3 == 0, torch.rand(300, 300, generator=torch.Generator()) > 0.98
+    shown = torch.where(hidden, ~in_reach, scattered)
+    q, k, v = placed(draw(300, 300, outliers=30.0, offset=0.5))
+    attn = SPAttention(quantization=Quantization(kernel), **options)
+    measurer = rounding.rounding_kernels(q.device, 1).Measurer
+    with mock.patch.object(measurer, "__call__", autospec=True, side_effect=measurer.__call__) as measure:
+        out = attn(q, k, v, mask=Mask.from_dense(shown), **arguments)
+    _, _, counted, _ = measure.call_args.args
+    assert torch.equal(counted.flatten().cpu(), (shown & in_reach).any(0))
+    assert mean_error(out, exact((q, k, v), shown & in_reach)[0]) < MOST_ERROR
+    k, v = (x.masked_fill(hidden[:, None, None].to(DEVICE), 6e4) for x in (k, v))
+    assert torch.equal(out, attn(q, k, v, mask=Mask.from_dense(shown), **arguments))
 
 
 @every_backend

@@ -12,7 +12,7 @@ from sp_attn.kernels.fastest import rounding_kernels
 from sp_attn.kernels.rounding.formats import Lookup, looked_up
 from sp_attn.kernels.tables import upload
 from sp_attn.plan.geometry.blocks import Patterned
-from sp_attn.plan.geometry.ranges import Ranges
+from sp_attn.plan.geometry.ranges import Ranges, count
 from sp_attn.plan.geometry.striped_mask import PATTERN_WORD
 from sp_attn.plan.rounding import Rounding
 from sp_attn.plan.schedule.rounding_steps import (
@@ -30,6 +30,8 @@ from sp_attn.runtime.actions.attention import positions_table
 from sp_attn.runtime.actions.transfers import boxes_of
 from sp_attn.runtime.bind import bind
 from sp_attn.runtime.context import Action, Context, Run
+
+_WORDS_AT_ONCE = 2**23  # of a pattern, which can take gigabytes
 
 
 @bind.register
@@ -58,17 +60,49 @@ def _flags(rows: Ranges, length: int, context: Context) -> Tensor:
 
 
 def _shown_by_pattern(patterned: Patterned, context: Context) -> Callable[[Tensor], Tensor]:
-    """A function that says, for each key, whether a pattern shows it to any query."""
+    """A function that says, for each key, whether a pattern shows it to any query that has it within reach."""
+    device = context.setup.params.device
     queries, keys = (positions_table(ranges, context) for ranges in (patterned.queries, patterned.keys))
+    reach = upload(_reach_of_rows(patterned), device)
+    lowest_bits = upload([*((1 << bits) - 1 for bits in range(PATTERN_WORD)), -1], device)
 
     def shown_by(pattern: Tensor) -> Tensor:
-        words = pattern[queries]
-        while len(words) > 1:  # PyTorch has no reduction by "or" on bits
-            half = (len(words) + 1) // 2
-            words = words[:half] | words[-half:]
-        return (words[0, keys // PATTERN_WORD] >> keys % PATTERN_WORD & 1).bool()
+        first_keys = torch.arange(pattern.shape[1], dtype=torch.int32, device=device) * PATTERN_WORD
+        shown, rows_at_once = pattern.new_zeros(pattern.shape[1]), max(_WORDS_AT_ONCE // pattern.shape[1], 1)
+        for rows, ends in zip(queries.split(rows_at_once), reach.split(rows_at_once, 1), strict=True):
+            before_first, before_stop = lowest_bits[(ends.unsqueeze(2) - first_keys).clamp_(0, PATTERN_WORD)]
+            shown |= _in_any_row(pattern[rows] & before_stop & ~before_first)
+        return (shown[keys // PATTERN_WORD] >> keys % PATTERN_WORD & 1).bool()
 
     return shown_by
+
+
+def _reach_of_rows(patterned: Patterned) -> Tensor:
+    """[2, rows]: the positions at which each row's patterned keys start and stop.
+
+    A pattern knows nothing of `causal`, windows and documents. Those leave a row one run of keys, so between these two
+    its bits hold.
+    """
+    positions = _spelled_out(patterned.keys)
+    first = torch.full((count(patterned.queries),), int(positions[-1]), device="cpu")
+    stop = torch.zeros_like(first)
+    for block in patterned.blocks:
+        rows, steps = slice(block.q_start, block.q_stop), torch.arange(block.rows, device="cpu")
+        top_stop, bottom_first = block.visible(block.q_start)[1], block.visible(block.q_stop - 1)[0]
+        first[rows] = first[rows].minimum(positions[(bottom_first - steps.flip(0)).clamp(min=block.k_start)])
+        stop[rows] = stop[rows].maximum(positions[(top_stop + steps).clamp(max=block.k_stop) - 1] + 1)
+    return torch.stack([first, stop])
+
+
+def _in_any_row(words: Tensor) -> Tensor:
+    while len(words) > 1:  # PyTorch has no reduction by "or" on bits
+        half = (len(words) + 1) // 2
+        words = words[:half] | words[-half:]
+    return words[0]
+
+
+def _spelled_out(positions: Ranges) -> Tensor:
+    return torch.cat([torch.arange(*run, device="cpu") for run in positions])
 
 
 @bind.register
@@ -167,8 +201,7 @@ def _documents(positions: Ranges, context: Context) -> Tensor | None:
     if boundaries is None or not positions:
         return None
     if key not in context.shared:
-        spelled_out = torch.cat([torch.arange(*run, device="cpu") for run in positions])
-        documents = torch.bucketize(spelled_out, torch.tensor(boundaries[1:], device="cpu"), right=True)
+        documents = torch.bucketize(_spelled_out(positions), torch.tensor(boundaries[1:], device="cpu"), right=True)
         context.shared[key] = upload(documents, context.setup.params.device)
     return context.shared[key]
 
