@@ -159,8 +159,11 @@ def test_about_half_the_bytes_travel(device, strategy, name):
     assert 0.5 < plan.bytes_sent / in_16_bits.bytes_sent < 0.54 + 0.01 * SIZE  # the moments go to every rank
 
 
-def test_measure_error_is_the_same_on_all_ranks_and_right(device):
-    inputs, layout = draw(TOKENS, TOKENS, dims=DIMS), Layout.contiguous(TOKENS)
+@pytest.mark.parametrize("replicated", [0, 100])
+def test_measure_error_is_the_same_on_all_ranks_and_right(device, replicated):
+    inputs = draw(TOKENS, TOKENS, dims=DIMS)
+    inputs[0][:, :replicated] /= 10  # these rows err less, so it shows if they count on every rank
+    layout = Layout.concat(Layout.replicated(replicated), Layout.contiguous(TOKENS - replicated))
     options = {"strategy": "ulysses", "quantization": MODES["fp8 exchange"]}
     out, _, exact, _ = attend(device, inputs, layout, options)
     deviation = SPAttention(**options).measure_error(
@@ -191,3 +194,14 @@ def test_ranks_that_differ_in_it_all_raise(device):
     x = torch.zeros(1, 8, 4, DIMS[0], dtype=torch.bfloat16, device=device)
     with pytest.raises(RankMismatchError, match="quantization"):
         SPAttention(quantization=None if RANK else MODES["int8 exchange"])(x, x, x)
+
+
+@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize("cause", ["quantization", "cache", "return_lse"])
+def test_all_ranks_raise_if_one_cannot_measure_the_error(device, check, cause):
+    x = torch.zeros(1, 8, 4, DIMS[0], dtype=torch.bfloat16, device=device)
+    quantization = None if cause == "quantization" and not RANK else MODES["int8 exchange"]
+    arguments = {"cache": {"cache": ShardedKVCache()}, "return_lse": {"return_lse": True}}.get(cause, {})
+    attn = SPAttention(quantization=quantization, check=check, timeout=20)
+    with pytest.raises(RankMismatchError if RANK else ValueError, match=f"measure_error.*{cause}"):
+        attn.measure_error(x, x, x, Layout.contiguous(8 * SIZE), **({} if RANK else arguments))
