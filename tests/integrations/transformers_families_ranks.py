@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.sweep import language_models
-from sp_attn import UnsupportedError
+from sp_attn import Quantization, UnsupportedError
 from sp_attn.features.recurrent import scans
 from sp_attn.integrations.transformers import last_layout, latent, parallelize, verify
 from tests import graphs
@@ -240,6 +240,13 @@ def test_the_latent_travels_unless_a_strategy_is_named(strategy, adapts, monkeyp
     assert_trains_alike(stock, model, input_ids=IDS, labels=IDS, position_ids=packed([9, 20]))
     assert_generates_alike(stock, model, input_ids=IDS, max_new_tokens=2)
     assert len(calls) == (4 if strategy == "auto" and 4 % SIZE == 0 else 0)
+
+
+@torch.no_grad()
+def test_latent_attention_follows_an_8_bit_exchange():
+    stock, model = pair_of("deepseek_v3", quantization=Quantization(exchange="fp8"))
+    got, expected = model.eval()(IDS).logits, stock.eval()(IDS).logits
+    assert 1e-3 < (got - expected).abs().mean() / expected.abs().mean() < 0.08
 
 
 @torch.no_grad()

@@ -89,6 +89,8 @@ class _Call(NamedTuple):
     def _may_trade_heads(self) -> bool:
         """Only in a plain first call, and only where the caller has left the strategy to us."""
         step = self.step
+        if step.state.rounds_exchange:  # only `SPAttention` sends tensors in 8 bits
+            return False
         is_plain = self.sinks is None and not self.scoring.dropout and not masks.needs_masks(self.pattern, step)
         return is_plain and step.is_split and not step.past and step.joined_layout is None and step.state.is_automatic
 

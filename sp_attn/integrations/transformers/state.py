@@ -34,6 +34,7 @@ class State:
         if (skip := options.get("skip_softmax")) and skip.is_gated:
             raise UnsupportedError("a language model has no timestep; drop skip_softmax's disabled_until_timestep")
         self.is_automatic = options.get("strategy", "auto") == "auto" and options.get("ulysses_degree") is None
+        self.rounds_exchange = bool((quantization := options.get("quantization")) and quantization.exchange)
         self.has_decode_kernels = options.get("backend", "auto") in STEP_BACKENDS
         if cuda_graphs and not self.has_decode_kernels:
             refuse(f"decode steps on backend={options['backend']!r}, whose lengths come from the host", "Drop backend")
