@@ -115,6 +115,15 @@ def test_masks_and_layouts_in_waves(device, strategy, quantization, case):
     assert_close(quantization, *results)
 
 
+@every_strategy
+@pytest.mark.parametrize("layout", [Layout.contiguous, Layout.zigzag])
+def test_queries_that_see_no_key_set_no_scale(device, strategy, layout):
+    q, k, v = draw(TOKENS, 100, dims=DIMS)
+    q[:, :150] *= 1e8
+    options = {**strategy, "causal": True, "quantization": MODES["fp8 both"]}
+    assert_close(MODES["fp8 both"], *attend(device, (q, k, v), layout(TOKENS), options, layout(100)))
+
+
 @pytest.mark.parametrize("quantization", [MODES["int8 exchange"], MODES["fp8 both"]], ids=["restored", "kept"])
 def test_the_triton_rounding_kernels_in_fp16(device, monkeypatch, quantization):
     """On a CPU, in the interpreter."""

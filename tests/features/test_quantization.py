@@ -126,6 +126,16 @@ def test_keys_that_a_mask_shows_only_to_queries_out_of_reach_change_no_bit(monke
 
 
 @every_backend
+def test_queries_that_see_no_key_change_no_bit(backend):
+    q, k, v = placed(draw(100, 60))
+    attn = SPAttention(backend=backend, window_size=(-1, 7), quantization=FP8)
+    out = attn(q, k, v)
+    assert mean_error(out, exact((q, k, v), oracle.visibility(100, 60, window=(-1, 7)))[0]) < MOST_ERROR
+    q[:, :33] = 6e4
+    assert torch.equal(out, attn(q, k, v))
+
+
+@every_backend
 @every_kernel
 def test_padding_with_huge_queries_and_an_empty_batch_row(backend, kernel):
     inputs = placed(draw(100, 100, batch=2, outliers=30.0, offset=0.5))

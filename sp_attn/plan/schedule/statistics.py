@@ -12,6 +12,8 @@ def write_statistics(writer: Writer, plan: Plan, inputs: Operands) -> Buffer:
     problem, rounding, batch = plan.problem, writer.details.rounding, writer.details.batch
     assert rounding is not None
     sources = {name: inputs[name] for name in rounding.measured}
+    if "q" in sources:
+        sources["q"] = _seeing_queries(writer, plan, sources["q"])
     is_spread = problem.keys.is_sharded or ("q" in sources and problem.queries.is_sharded)
     ranks = problem.keys.size if is_spread else 1
     chunks = chunks_by_rank(problem.keys, problem.documents, batch * sum(x.shape[2] for x in sources.values()))
@@ -35,6 +37,16 @@ def write_statistics(writer: Writer, plan: Plan, inputs: Operands) -> Buffer:
     arrived = chunks if ranks > 1 else [own]
     writer.add(Summarize(moments, tuple(chunk.document for of_rank in arrived for chunk in of_rank), statistics))
     return statistics
+
+
+def _seeing_queries(writer: Writer, plan: Plan, q: Buffer) -> Buffer:
+    """Without the first ones, which `causal` or a window leaves no key where queries outnumber keys."""
+    problem, (_, rows, heads, _) = plan.problem, q.shape
+    if problem.queries.length <= problem.keys.length:
+        return q
+    blocks = problem.mask.blocks(problem.queries.held(plan.rank), union([(0, problem.keys.length)]))
+    first = min((block.q_start for block in blocks), default=rows)
+    return writer.slice(q, (first, rows), (0, heads)) if first else q
 
 
 def _counted(writer: Writer, plan: Plan, inputs: Operands, with_replicated: bool) -> Buffer | None:
