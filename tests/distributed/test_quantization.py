@@ -87,6 +87,12 @@ def hard_cases():
             {"window_size": (40, 5)},
             {},
         ),
+        "an empty rank, documents": (
+            unlike_documents(),
+            Layout.from_lengths([0] * (SIZE - 1) + [TOKENS]),
+            {},
+            {"cu_seqlens": documents},
+        ),
         "replicated keys": (usual, contiguous, {}, {"kv_layout": Layout.replicated(TOKENS)}),
         "three heads": (draw(TOKENS, TOKENS, (3, 1), DIMS, outliers=40.0), contiguous, {}, {}),
         "scattered mask": (usual, contiguous, {}, {"shown": scattered}),
@@ -95,7 +101,7 @@ def hard_cases():
 
 HARD_CASES = [
     *("documents", "softcap, documents", "text, key mask, sinks", "an empty rank, window"),
-    *("replicated keys", "three heads", "scattered mask"),
+    *("an empty rank, documents", "replicated keys", "three heads", "scattered mask"),
 ]
 
 
@@ -107,6 +113,15 @@ def test_masks_and_layouts_in_waves(device, strategy, quantization, case):
     with forced_grain(1, True) if strategy["strategy"] in ("ulysses", "hybrid") else forced_grain(2, True):
         results = attend(device, inputs, layout, {**strategy, **options, "quantization": quantization}, **arguments)
     assert_close(quantization, *results)
+
+
+@every_strategy
+@pytest.mark.parametrize("layout", [Layout.contiguous, Layout.zigzag])
+def test_queries_that_see_no_key_set_no_scale(device, strategy, layout):
+    q, k, v = draw(TOKENS, 100, dims=DIMS)
+    q[:, :150] *= 1e8
+    options = {**strategy, "causal": True, "quantization": MODES["fp8 both"]}
+    assert_close(MODES["fp8 both"], *attend(device, (q, k, v), layout(TOKENS), options, layout(100)))
 
 
 @pytest.mark.parametrize("quantization", [MODES["int8 exchange"], MODES["fp8 both"]], ids=["restored", "kept"])
@@ -153,8 +168,11 @@ def test_about_half_the_bytes_travel(device, strategy, name):
     assert 0.5 < plan.bytes_sent / in_16_bits.bytes_sent < 0.54 + 0.01 * SIZE  # the moments go to every rank
 
 
-def test_measure_error_is_the_same_on_all_ranks_and_right(device):
-    inputs, layout = draw(TOKENS, TOKENS, dims=DIMS), Layout.contiguous(TOKENS)
+@pytest.mark.parametrize("replicated", [0, 100])
+def test_measure_error_is_the_same_on_all_ranks_and_right(device, replicated):
+    inputs = draw(TOKENS, TOKENS, dims=DIMS)
+    inputs[0][:, :replicated] /= 10  # these rows err less, so it shows if they count on every rank
+    layout = Layout.concat(Layout.replicated(replicated), Layout.contiguous(TOKENS - replicated))
     options = {"strategy": "ulysses", "quantization": MODES["fp8 exchange"]}
     out, _, exact, _ = attend(device, inputs, layout, options)
     deviation = SPAttention(**options).measure_error(
@@ -185,3 +203,14 @@ def test_ranks_that_differ_in_it_all_raise(device):
     x = torch.zeros(1, 8, 4, DIMS[0], dtype=torch.bfloat16, device=device)
     with pytest.raises(RankMismatchError, match="quantization"):
         SPAttention(quantization=None if RANK else MODES["int8 exchange"])(x, x, x)
+
+
+@pytest.mark.parametrize("check", [True, False])
+@pytest.mark.parametrize("cause", ["quantization", "cache", "return_lse"])
+def test_all_ranks_raise_if_one_cannot_measure_the_error(device, check, cause):
+    x = torch.zeros(1, 8, 4, DIMS[0], dtype=torch.bfloat16, device=device)
+    quantization = None if cause == "quantization" and not RANK else MODES["int8 exchange"]
+    arguments = {"cache": {"cache": ShardedKVCache()}, "return_lse": {"return_lse": True}}.get(cause, {})
+    attn = SPAttention(quantization=quantization, check=check, timeout=20)
+    with pytest.raises(RankMismatchError if RANK else ValueError, match=f"measure_error.*{cause}"):
+        attn.measure_error(x, x, x, Layout.contiguous(8 * SIZE), **({} if RANK else arguments))
