@@ -30,6 +30,7 @@ TIMED: dict[str, Callable[[Stage], Iterator[Contender]]] = {
     "decode-layer-1m": partial(decode_attention.one_layer, 2**20),
 }
 MEMORY = "llama-memory"
+_ROUNDS = 5
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -38,7 +39,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--link", choices=["nvlink", "ib"], default="nvlink")
     parser.add_argument("--rank", type=int, choices=range(NODE_SIZE), default=0, help="default: 0")
     parser.add_argument("--layers", type=positive_int, help="in place of each job's own number")
-    parser.add_argument("--rounds", type=positive_int, default=5, help="samples of each contender (default: 5)")
+    parser.add_argument("--rounds", type=positive_int, help=f"samples of each contender (default: {_ROUNDS})")
     parser.add_argument("--check-us", type=positive_int, help="what a meeting of the check costs (default: measure it)")
     parser.add_argument("--profile", action="store_true", help="list the kernels of our fastest setting")
     return parser
@@ -50,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Streams that share one of CUDA's eight default queues wait for each other without need.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     stage = Stage(torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu"), args.layers)
+    if set(args.jobs or ()) == {MEMORY} and (args.rounds or args.profile):
+        parser.error(f"{MEMORY} is not timed; drop --rounds and --profile")
     if not stage.on_gpu and (args.profile or MEMORY in (args.jobs or ())):
         parser.error(f"--profile and {MEMORY} need a GPU; drop them to try the harness on the CPU")
     meeting_seconds = args.check_us / 1e6 if args.check_us else measure_meeting(NODE_SIZE)
@@ -63,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for job in args.jobs or [*TIMED, *[MEMORY] * stage.on_gpu]:
         with replay_world(NODE_SIZE, wire, meeting_seconds) as world:
             world.rank, world.links = args.rank, LINKS[args.link]
-            report = memory_table(stage) if job == MEMORY else _timed(job, stage, args.rounds, args.profile)
+            report = memory_table(stage) if job == MEMORY else _timed(job, stage, args.rounds or _ROUNDS, args.profile)
         print(f"\n### {job}\n\n{report}", flush=True)
         torch.compiler.reset()
         gc.collect()

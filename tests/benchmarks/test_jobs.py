@@ -2,6 +2,7 @@
 
 import pytest
 
+from benchmarks.jobs.cli import main
 from benchmarks.jobs.contest import ANY_SETTING, DIFFUSERS, ONE_GPU, OURS, Contender, table
 from tests.launching import ON_CPU, python
 
@@ -27,3 +28,10 @@ def test_the_table_compares_with_the_fastest_one_gpu_run_of_the_setting(setting_
         "| eager | 8 (25%) | 2 (0%) | 4.00 | 16 (0%) | 0.50 |",
         "| graphs | 3 (0%) | 1 (0%) | 3.00 | failed |  |",
     ]
+
+
+@pytest.mark.parametrize("flags", [["--rounds", "2"], ["--profile"]])
+def test_flags_of_timing_are_refused_where_nothing_is_timed(flags, capsys):
+    with pytest.raises(SystemExit):
+        main(["--jobs", "llama-memory", *flags])
+    assert "is not timed" in capsys.readouterr().err

@@ -16,9 +16,9 @@ from sp_attn.integrations.transformers.inputs import CACHE_NAMES, by_name
 
 _SETTLED = "_sp_attn_settled"
 _PROMPTS = ("inputs", "input_ids", "inputs_embeds", "attention_mask")
-# With any of these, tokens may be cropped off the cache again, and there is no telling how many.
 _DRAFTING = ("assistant_model", "assistant_early_exit", "is_assistant", "prompt_lookup_num_tokens", "use_mtp")
-_CROPPING = (*_DRAFTING, "custom_generate", "return_dict_in_generate", *CACHE_NAMES)  # the caller holds the cache
+# Drafts are cropped off the cache again, and a caller who holds it may crop any number of tokens.
+_CROPPING = (*_DRAFTING, "custom_generate", "return_dict_in_generate", *CACHE_NAMES)
 
 
 class Generation:
@@ -28,8 +28,10 @@ class Generation:
         prompts = (arguments.get(name) for name in _PROMPTS)
         length = max((x.shape[1] for x in prompts if isinstance(x, Tensor) and x.ndim > 1), default=1)
         self.prompt_length = math.inf if arguments.get("custom_generate") else length
-        self.drafts = any({**settings, **arguments}.get(name) not in (None, False) for name in _DRAFTING)
-        self.frees_old_tokens = all({**settings, **arguments}.get(name) in (None, False) for name in _CROPPING)
+        given = settings | arguments
+        in_use = {name for name in _CROPPING if given.get(name) not in (None, False)}
+        self.drafts = not in_use.isdisjoint(_DRAFTING)
+        self.frees_old_tokens = not in_use
         self._mask_has_changed: Tensor | bool = False
 
     def note_mask(self, has_changed: Tensor) -> None:

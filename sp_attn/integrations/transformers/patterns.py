@@ -15,9 +15,8 @@ class Pattern(NamedTuple):
     before: int | None = None  # how many earlier tokens a query sees at most
     after: int | None = None  # and how many later ones
     chunk: int | None = None  # a query sees only its own chunk of this many tokens
-    spans: Tensor | None = (
-        None  # [batch, cached and new tokens]: those with the same number, 0 or more, also see each other
-    )
+    # [batch, cached and new tokens]: those with the same number, 0 or more, also see each other
+    spans: Tensor | None = None
     spans_before: int | None = None  # like `before`, inside a span
 
 
