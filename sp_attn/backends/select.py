@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import torch
 
-from sp_attn.backends import ascend, cudnn, fa2, fa3, fa4, flashinfer, reference, torch_flash, triton, trtllm
+from sp_attn.backends import ascend, cudnn, fa2, fa3, fa4, flashinfer, hopper, reference, torch_flash, triton, trtllm
 from sp_attn.backends.base import Backend, Capabilities, Feature
 from sp_attn.backends.switches import Switches
 from sp_attn.errors import UnsupportedError
 
 ALL_BACKENDS: tuple[Backend, ...] = tuple(
     backend
-    for module in (fa3, cudnn, fa4, fa2, triton, torch_flash, flashinfer, trtllm, ascend, reference)
+    for module in (fa3, hopper, cudnn, fa4, fa2, triton, torch_flash, flashinfer, trtllm, ascend, reference)
     for backend in module.BACKENDS
 )
 BACKEND_NAMES = tuple(dict.fromkeys(backend.name for backend in ALL_BACKENDS))

@@ -12,7 +12,7 @@ from sp_attn.kernels.tables import upload
 from sp_attn.plan.geometry.blocks import Block
 
 _FAR = 1 << 30  # beyond any token, with room to add a position in 32 bits
-_PAD = 256  # a multiple of every tile size
+_PAD = 768  # a multiple of every tile size
 
 
 class BandTiles(NamedTuple):

@@ -9,76 +9,16 @@ import math
 import triton
 import triton.language as tl
 
+from sp_attn.kernels.attention.arrange import load_values, load_words, padded_bytes
 from sp_attn.kernels.attention.operands import load_key_mask
 from sp_attn.kernels.attention.pairs import positions_of, shown
 from sp_attn.kernels.attention.scores import LN_2, tanh
 from sp_attn.kernels.attention.walk import open_walk, visible, walked_start
 from sp_attn.kernels.rounding.casts import dot, to_fp8
 from sp_attn.kernels.rounding.formats import TOP_WEIGHT
-from sp_attn.plan.rounding import WORD
 
 _LOG2_TOP_WEIGHT = tl.constexpr(math.log2(TOP_WEIGHT))
 _DEEPEST_LEVEL = tl.constexpr(40.0)  # below the row's peak, in base 2. It keeps the sums within fp32's range
-_WORD = tl.constexpr(WORD)
-
-
-@triton.constexpr_function
-def padded_bytes(dim: int) -> int:
-    """The width of a tile that holds `dim` columns. Tensor cores take 32 bytes at a time."""
-    return max(32, 1 << (dim - 1).bit_length())
-
-
-@triton.jit
-def _load_values(x: tl.tuple, at: tl.tuple, TILE: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    """Of a `Strided` rounded tensor whose strides are in words, which tells the compiler how its rows are aligned."""
-    batch, head, start, length = at
-    tokens = (start + tl.arange(0, TILE)).to(tl.int64)[:, None]
-    columns = tl.arange(0, padded_bytes(DIM))[None, :]
-    base = tl.multiple_of(x.base + (batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride) * _WORD, 4)
-    return tl.load(base + tokens * x.token_stride * _WORD + columns, (tokens < length) & (columns < DIM), 0.0)
-
-
-@triton.jit
-def _load_words(x: tl.tuple, at: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
-    """Of a `Strided` tensor with one number in each row."""
-    batch, head, start, length = at
-    tokens = (start + tl.arange(0, TILE)).to(tl.int64)
-    base = x.base + batch.to(tl.int64) * x.batch_stride + head.to(tl.int64) * x.head_stride
-    return tl.load(base + tokens * x.token_stride, tokens < length, 1.0).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["keys", "kv_heads", "tiles"])
-def arrange_kernel(
-    k: tl.tuple,
-    v: tl.tuple,
-    scales: tl.tuple,
-    dense_k: tl.tensor,  # [batch * kv_heads, padded keys, padded head_dim]
-    transposed_v: tl.tensor,  # [batch * kv_heads, padded value_dim, padded keys]
-    dense_scales: tl.tensor,  # [batch * kv_heads, padded keys]
-    keys: tl.int32,
-    kv_heads: tl.int32,
-    tiles: tl.int32,
-    V: tl.constexpr,
-) -> None:
-    """Copies bytes to where tensor cores can read them: in 8 bits, they cannot transpose V themselves."""
-    batch_head = (tl.program_id(0) // tiles).to(tl.int64)
-    start = tl.program_id(0) % tiles * V.walked
-    at = (batch_head // kv_heads, batch_head % kv_heads, start, keys)
-    tokens = start + tl.arange(0, V.walked)
-    padded_keys = tiles.to(tl.int64) * V.walked
-
-    k_columns = tl.arange(0, padded_bytes(V.head_dim))[None, :]
-    in_k = (batch_head * padded_keys + tokens)[:, None] * padded_bytes(V.head_dim) + k_columns
-    tl.store(dense_k + in_k, _load_values(k, at, V.walked, V.head_dim))
-
-    # A NaN in V would survive a weight of zero. In the key's scale, it reaches only the rows that see it.
-    values = _load_values(v, at, V.walked, V.value_dim)
-    has_nan = tl.max((values & 0x7F).to(tl.int32), 1) == 0x7F
-    key_scales = tl.where(has_nan, float("nan"), _load_words(scales, at, V.walked))
-    tl.store(dense_scales + batch_head * padded_keys + tokens, key_scales)
-    v_rows = batch_head * padded_bytes(V.value_dim) + tl.arange(0, padded_bytes(V.value_dim))
-    in_v = v_rows[None, :] * padded_keys + tokens[:, None]
-    tl.store(transposed_v + in_v, tl.where(has_nan[:, None], 0, values).to(tl.uint8))
 
 
 @triton.jit
@@ -161,10 +101,10 @@ def rounded_forward_kernel(
     row_gain = tl.full([V.owned], 1.0, tl.float32) * (squeeze if V.softcap else gain)
     row_shift = row_gain
     if q_shifts is not None:
-        row_shift = row_gain * _load_words(q_shifts, owned, V.owned)
+        row_shift = row_gain * load_words(q_shifts, owned, tl.arange(0, V.owned))
     if q_scales is not None:
-        row_gain *= _load_words(q_scales, owned, V.owned)
-    queries = (_load_values(q, owned, V.owned, V.head_dim), row_gain, row_shift, gain)
+        row_gain *= load_words(q_scales, owned, tl.arange(0, V.owned))
+    queries = (load_values(q, owned, tl.arange(0, V.owned), V.head_dim), row_gain, row_shift, gain)
 
     batch_head = (batch * heads + head) // group
     scales = k_scales + batch_head.to(tl.int64) * tl.cdiv(keys, V.walked) * V.walked
