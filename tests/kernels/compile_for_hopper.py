@@ -17,10 +17,13 @@ from sp_attn.call import request
 from sp_attn.kernels.attention import launch, launch_rounded
 from sp_attn.kernels.attention.bands import Bands
 from sp_attn.kernels.decode.launch import TritonStep
+from sp_attn.kernels.pack import Box
 from sp_attn.kernels.pairs import Pairs
 from sp_attn.kernels.rounding import fused
+from sp_attn.kernels.rounding.formats import Lookup
 from sp_attn.plan.geometry.blocks import Block
 from sp_attn.plan.retention import Retention
+from sp_attn.plan.rounding import Rounding
 from sp_attn.runtime.actions import rounding
 from tests.kernels.test_decode_step import BASE, Ranks
 
@@ -66,6 +69,16 @@ def eight_bits():
         attn.measure_error(x, x, x, key_mask=torch.ones(1, TOKENS, dtype=torch.bool), cu_seqlens=[0, 100, TOKENS])
 
 
+def an_output_on_its_way_home():
+    formats = Rounding("fp8", "int8", 128, 128)
+    out, lse = torch.zeros(1, TOKENS, 1, 128, dtype=torch.bfloat16), torch.zeros(1, 1, TOKENS)
+    statistics, message = torch.zeros(1, 1, 1, formats.statistics_width), torch.zeros(TOKENS * 132, dtype=torch.uint8)
+    for documents in (None, torch.zeros(TOKENS, dtype=torch.int32)):
+        boxes, lookups = [Box((0, TOKENS), ((0, 1),), 0)], [Lookup(documents, 0, 1)]
+        packer = fused.RoundingPacker(boxes, [formats.row("out")], lookups, 1, CPU, formats.row("v"))
+        packer.pack([out], statistics, message, lse)
+
+
 if __name__ == "__main__":
     target = GPUTarget("cuda", 90, 32)
     triton.runtime.driver.set_active(
@@ -75,3 +88,4 @@ if __name__ == "__main__":
         attention()
         decode_step()
         eight_bits()
+        an_output_on_its_way_home()

@@ -14,5 +14,5 @@ def test_kernels_compile_for_hopper_and_fit_its_shared_memory():
     assert result.returncode == 0, result.stdout[-8000:]
     compiled = re.findall(r"^(\w+) (\d+)$", result.stdout, re.MULTILINE)
     assert {"forward_kernel", "dq_kernel", "dkdv_kernel", "attend", "finish"} <= {name for name, _ in compiled}
-    assert {"rounded_forward_kernel", "measure_chunks", "round_boxes"} <= {name for name, _ in compiled}
+    assert {"rounded_forward_kernel", "measure_runs", "add_up_runs", "round_boxes"} <= {name for name, _ in compiled}
     assert max(int(size) for _, size in compiled) <= HOPPER_SHARED_MEMORY

@@ -17,7 +17,7 @@ from tests import oracle
 
 pytest.importorskip("triton")
 
-from sp_attn.kernels.rounding import fused
+from sp_attn.kernels.rounding import fused, fused_statistics
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -56,7 +56,9 @@ def test_statistics_are_those_of_each_documents_counted_keys(kernels):
     moments = torch.full((3, len(chunks) * 2 * 2 * rounding.moments_width(2)), torch.nan, device=DEVICE)
     statistics = torch.zeros(2, 2, 2, rounding.statistics_width, device=DEVICE)
 
-    kernels.Measurer(rounding, chunks, 3, DEVICE)(given, counted.to(DEVICE), moments.flatten())
+    kernels.Measurer(rounding, chunks, [x.shape for x in given], 3, DEVICE)(
+        given, counted.to(DEVICE), moments.flatten()
+    )
     kernels.Summarizer(rounding, [[0], range(1, len(chunks))], 2, DEVICE)(moments[2], statistics)
 
     assert torch.equal(moments[0], moments[2])
@@ -71,6 +73,28 @@ def test_statistics_are_those_of_each_documents_counted_keys(kernels):
             assert (reach > 20).all()
     largest_query = q.double().unflatten(2, (2, 2)).abs().amax((1, 3, 4))
     torch.testing.assert_close(statistics[..., 40].amax(1) * 448, largest_query, rtol=1e-6, atol=0)
+
+
+@both_versions
+@pytest.mark.parametrize("kernel", [None, "int8", "fp8"])
+def test_a_chunks_moments_are_those_of_all_its_rows(kernels, kernel, monkeypatch):
+    monkeypatch.setattr(fused_statistics, "_LEAST_ROWS", 2)  # more runs than a program adds up at once
+    rounding = Rounding(kernel, "int8", 24, 16, scales_by_head=kernel == "fp8")
+    tensors = [randn(1, 80, 1, 24), randn(1, 80, 1, 16, seed=1), randn(1, 50, 2, 24, seed=2)]
+    tensors = [x.to(DEVICE, DTYPE) for x in tensors[: len(rounding.measured)]]
+    chunks = [Chunk(0, (0, 5)), Chunk(1, (5, 80))]
+    moments = torch.full((2, 2, rounding.moments_width(2)), torch.nan, device=DEVICE)  # [copies, chunks, width]
+
+    kernels.Measurer(rounding, chunks, [x.shape for x in tensors], 2, DEVICE)(tensors, None, moments.flatten())
+
+    for record, (_, rows) in zip(moments.cpu().double().unbind(1), chunks, strict=True):
+        parts = []
+        for x in (whole[0, slice(*rows), 0].cpu().double() for whole in tensors[:2]):
+            parts += [x.sum(0), x.square().sum(0), x.new_tensor([len(x), x.abs().max()])]
+        expected = torch.cat(parts)
+        torch.testing.assert_close(record[:, : len(expected)], expected.expand(2, -1), rtol=1e-5, atol=1e-5)
+    for q in tensors[2:]:
+        assert torch.equal(moments[1, :, -2:].amax(0), q.float().abs().amax((0, 1, 3)))
 
 
 ROUNDINGS = {
@@ -158,6 +182,49 @@ def test_an_output_gets_its_scale_and_mean_unless_it_saw_nothing(kernels):
     restorer = kernels.OutputRestorer(rounding.row("v"), Lookup(documents.to(DEVICE), 2, 2))
     restorer(out, lse.to(DEVICE), statistics.to(DEVICE))
     torch.testing.assert_close(out.cpu().double(), expected, rtol=torch.finfo(DTYPE).eps, atol=1e-6)
+
+
+@both_versions
+@pytest.mark.parametrize("has_documents", [False, True])
+@pytest.mark.parametrize(("format", "dim"), [("int8", 128), ("fp8", 24)])
+def test_an_output_gets_them_while_it_is_packed(kernels, format, dim, has_documents):
+    rounding = Rounding("int8", format, 16, dim)
+    row, lse = rounding.row("out"), randn(2, 4, 150)
+    out = randn(2, 150, 4, dim).to(DTYPE)
+    statistics = randn(2, 1 + has_documents, 3, rounding.statistics_width, seed=1)
+    lse[1, 2, 95:110], out[1, 95:110, 2] = -torch.inf, 0
+    documents = (torch.arange(150) >= 60).int() * has_documents
+    records = statistics[:, documents, 1:].repeat_interleave(2, 2).double()
+    expected = out * records[..., 16 + dim + 2, None] + records[..., 16 : 16 + dim]
+    expected[1, 95:110, 2] = 0
+    boxes = [Box((80, 150), ((0, 4),), 0), Box((0, 80), ((0, 4),), 70 * 2 * 4 * row.nbytes)]
+    lookup = Lookup(documents.to(DEVICE) if has_documents else None, 2, 2)
+    message, given = torch.zeros(150, 2, 4, row.nbytes, dtype=torch.uint8, device=DEVICE), out.to(DEVICE, copy=True)
+
+    packer = kernels.RoundingPacker(boxes, [row], [lookup], 2, DEVICE, rounding.row("v"))
+    packer.pack([given], statistics.to(DEVICE), message.flatten(), lse.to(DEVICE))
+
+    rows = message.cpu().roll(80, 0).transpose(0, 1)
+    values, wanted = MEANING[format][rows[..., :dim].long()], expected / word(rows, row.tail_at)
+    nearest = (wanted[..., None] - MEANING[format]).abs().nan_to_num(math.inf).amin(4)
+    assert ((values - wanted).abs() <= nearest + 1e-3).all()
+    assert set(values.abs().amax(3).unique().tolist()) == {0, {"int8": 127, "fp8": 448}[format]}
+    assert torch.equal(given.cpu(), out)
+
+
+@both_versions
+def test_under_a_shared_scale_large_values_saturate_and_others_that_are_not_finite_are_nan(kernels):
+    row = Rounding("fp8", None, 16, 16, scales_by_head=True).row("q")
+    x = torch.ones(1, 1, 1, 16, dtype=DTYPE)
+    x[..., :5] = torch.tensor([torch.nan, torch.inf, -torch.inf, 6e4, -6e4])
+    statistics, message = (
+        torch.full((1, 1, 1, 36), 0.5, device=DEVICE),
+        torch.empty(16, dtype=torch.uint8, device=DEVICE),
+    )
+    packer = kernels.RoundingPacker([Box((0, 1), ((0, 1),), 0)], [row], [Lookup(None, 0, 1)], 1, DEVICE)
+    packer.pack([x.to(DEVICE)], statistics, message)
+    values = MEANING["fp8"][message.cpu().long()]
+    assert values[:3].isnan().all() and values[3:].tolist() == [448, -448] + [2] * 11
 
 
 def rounded_rows(row, batch, tokens, heads, seed):

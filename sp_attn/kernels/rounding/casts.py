@@ -28,7 +28,7 @@ def _nearest_integer(x: tl.tensor) -> tl.tensor:
 def to_bytes(x: tl.tensor, IS_INT8: tl.constexpr) -> tl.tensor:
     """In INT8 or else FP8. `x` is fp32, and NaN or within the format's range."""
     if IS_INT8:
-        result = _nearest_integer(x).to(tl.int8).to(tl.uint8, bitcast=True)
+        result = (x + _ROUNDER).to(tl.int32, bitcast=True).to(tl.uint8)  # the sum's last byte is the integer
     elif INTERPRETED:
         size = tl.abs(x)
         bits = size.to(tl.int32, bitcast=True)
@@ -74,7 +74,7 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 @triton.jit
 def clamped(x: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
     """NaN stays NaN."""
-    return tl.where(x > LIMIT, LIMIT, tl.where(x < -LIMIT, -LIMIT, x))
+    return tl.clamp(x, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The rounding kernels in Triton, each one launch. `plain` says what they compute."""
+"""The rounding kernels in Triton. `plain` says what they compute."""
 
 from sp_attn.kernels.rounding.fused_rows import OutputRestorer, RoundingPacker
 from sp_attn.kernels.rounding.fused_statistics import Measurer, Summarizer

@@ -12,6 +12,7 @@ from sp_attn.kernels.launcher import Launcher
 from sp_attn.kernels.rounding import formats
 from sp_attn.kernels.tables import upload
 from sp_attn.plan.chunks import Chunk
+from sp_attn.plan.geometry.ranges import Range, span, split_evenly
 from sp_attn.plan.rounding import Rounding
 
 _LARGEST_FP8 = tl.constexpr(formats.LARGEST["fp8"])
@@ -19,6 +20,9 @@ _SMALLEST_SCALE = tl.constexpr(formats.SMALLEST_SCALE)
 _LEAST_SQUARED_ERRORS = tl.constexpr(formats.LEAST_STANDARD_ERRORS**2)
 _TILE_ELEMENTS = tl.constexpr(4096)
 _CHUNKS_AT_ONCE = tl.constexpr(16)
+_RUNS_AT_ONCE, _MOMENTS_AT_ONCE = tl.constexpr(32), tl.constexpr(64)
+_PROGRAMS_WANTED = 396  # that measure: as many as an H100 runs at once
+_LEAST_ROWS = 256
 
 
 @triton.constexpr_function
@@ -37,35 +41,55 @@ def _measured_dims(rounding: Rounding) -> tuple[int, int, bool]:
 
 
 class Measurer:
-    """One program measures one head of one chunk."""
+    """One program measures one head of a run of a chunk's rows. A second launch adds up each chunk's runs.
 
-    def __init__(self, rounding: Rounding, chunks: Sequence[Chunk], copies: int, device: torch.device) -> None:
+    Many runs keep the GPU busy, and few chunks keep short the message for which all else waits.
+    """
+
+    def __init__(
+        self,
+        rounding: Rounding,
+        chunks: Sequence[Chunk],
+        shapes: Sequence[Sequence[int]],
+        copies: int,
+        device: torch.device,
+    ) -> None:
         self._rounding, self._chunks, self._copies = rounding, len(chunks), copies
-        self._table = upload([chunk.rows for chunk in chunks], device)
-        self._launch = Launcher(measure_chunks, self._arguments)
+        self._batch, keys, self._kv_heads, _ = shapes[0]
+        self._slots = sum(shape[2] for shape in shapes)
+        self._group = shapes[-1][2] // self._kv_heads
+        self._width = rounding.moments_width(self._group)
+        runs_wanted = max(_PROGRAMS_WANTED // (self._batch * self._slots), 1)
+        runs = [_runs_of(chunk.rows, max(-(-keys // runs_wanted), _LEAST_ROWS)) for chunk in chunks]
+        self._runs = upload(list(chain(*runs)), device)
+        self._first_runs = upload(list(accumulate(map(len, runs), initial=0)), device)
+        self._size_of_runs = len(self._runs) * self._batch * self._kv_heads * self._width
+        self._measure = Launcher(measure_runs, self._measuring_arguments)
+        self._add_up = Launcher(add_up_runs, self._adding_arguments)
 
     def __call__(self, tensors: Sequence[Tensor], counted: Tensor | None, moments: Tensor) -> None:
         k, v, q = (*tensors, tensors[0], tensors[0])[:3]  # the kernel always takes three
-        self._launch(moments, self._table, self._table if counted is None else counted, k, v, q)
+        of_runs = moments.new_empty(self._size_of_runs)
+        self._measure(of_runs, self._runs, self._runs if counted is None else counted, k, v, q)
+        self._add_up(moments, of_runs, self._first_runs)
 
-    def _arguments(self, tensors: Sequence[Tensor]) -> tuple[int, tuple[int, ...]]:
+    def _measuring_arguments(self, tensors: Sequence[Tensor]) -> tuple[int, tuple[int, ...]]:
         _, table, counted, k, v, q = tensors
-        batch, keys, kv_heads, _ = k.shape
-        group, has_counted = q.shape[2] // kv_heads, counted is not table
-        counted_strides = counted.expand(batch, kv_heads, keys).stride() if has_counted else (0, 0, 0)
+        runs, has_counted = len(table), counted is not table
+        counted_strides = counted.expand(self._batch, self._kv_heads, k.shape[1]).stride() if has_counted else (0, 0, 0)
         strides = (*counted_strides, *k.stride()[:3], *v.stride()[:3], *q.stride()[:3])
-        slots = sum(x.shape[2] for x in (k, v, q)[: len(self._rounding.measured)])
-        sizes = (
-            self._chunks,
-            self._copies,
-            batch,
-            slots,
-            kv_heads,
-            group,
-            q.shape[1],
-            self._rounding.moments_width(group),
-        )
-        return self._chunks * batch * slots, (*strides, *sizes, *_measured_dims(self._rounding), has_counted)
+        sizes = runs, self._batch, self._slots, self._kv_heads, self._group, q.shape[1], self._width
+        return runs * self._batch * self._slots, (*strides, *sizes, *_measured_dims(self._rounding), has_counted)
+
+    def _adding_arguments(self, _: Sequence[Tensor]) -> tuple[int, tuple[int, ...]]:
+        per_chunk = self._batch * self._kv_heads * self._width
+        programs = self._chunks * triton.cdiv(per_chunk, _MOMENTS_AT_ONCE.value)
+        return programs, (self._chunks, self._copies, per_chunk, self._width, *_measured_dims(self._rounding)[:2])
+
+
+def _runs_of(rows: Range, most_rows: int) -> list[Range]:
+    runs = split_evenly(span(rows), max(-(-span(rows) // most_rows), 1))
+    return [(rows[0] + start, rows[0] + stop) for start, stop in runs]
 
 
 @triton.jit
@@ -91,51 +115,68 @@ def _moments(x: tl.tensor, row_stride: tl.tensor, run: tl.tuple, counted: tl.tup
 
 
 @triton.jit
-def _store_moments(
-    record: tl.tensor, copies: tl.tensor, stride: tl.tensor, moments: tl.tuple, DIM: tl.constexpr
-) -> None:
+def _store_moments(record: tl.tensor, moments: tl.tuple, DIM: tl.constexpr) -> None:
     sums, squares, count, largest = moments
     columns = tl.arange(0, _columns(DIM))
-    for copy in range(copies):
-        at = record + copy * stride
-        tl.store(at + columns, sums, columns < DIM)
-        tl.store(at + DIM + columns, squares, columns < DIM)
-        tl.store(at + 2 * DIM, count)
-        tl.store(at + 2 * DIM + 1, largest)
+    tl.store(record + columns, sums, columns < DIM)
+    tl.store(record + DIM + columns, squares, columns < DIM)
+    tl.store(record + 2 * DIM, count)
+    tl.store(record + 2 * DIM + 1, largest)
 
 
-@triton.jit(do_not_specialize=["chunks", "copies", "batch", "slots", "kv_heads", "group", "queries", "width"])
-def measure_chunks(  # type: ignore[no-untyped-def]
+@triton.jit(do_not_specialize=["runs", "batch", "slots", "kv_heads", "group", "queries", "width"])
+def measure_runs(  # type: ignore[no-untyped-def]
     moments, table, counted, k, v, q,
     counted_batch, counted_head, counted_row, k_batch, k_row, k_head, v_batch, v_row, v_head, q_batch, q_row, q_head,
-    chunks, copies, batch, slots, kv_heads, group, queries, width,
+    runs, batch, slots, kv_heads, group, queries, width,
     K_DIM: tl.constexpr, V_DIM: tl.constexpr, HAS_Q: tl.constexpr, HAS_COUNTED: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0).to(tl.int64)
     slot = program % slots  # counts through the heads of k, then of v, then of q
     sample = program // slots % batch
-    chunk = program // slots // batch
+    run = program // slots // batch
     kv_head = tl.where(slot < 2 * kv_heads, slot % kv_heads, (slot - 2 * kv_heads) // group)
-    record = moments + ((chunk * batch + sample) * kv_heads + kv_head) * width
-    copy_stride = chunks.to(tl.int64) * batch * kv_heads * width
-    run = (tl.load(table + 2 * chunk), tl.load(table + 2 * chunk + 1))
+    record = moments + ((run * batch + sample) * kv_heads + kv_head) * width
+    rows = (tl.load(table + 2 * run), tl.load(table + 2 * run + 1))
     flags = None
     if HAS_COUNTED:
         flags = (counted + sample * counted_batch + kv_head * counted_head, counted_row)
     if slot < kv_heads:
-        of_k = _moments(k + sample * k_batch + kv_head * k_head, k_row, run, flags, K_DIM)
-        _store_moments(record, copies, copy_stride, of_k, K_DIM)
+        of_k = _moments(k + sample * k_batch + kv_head * k_head, k_row, rows, flags, K_DIM)
+        _store_moments(record, of_k, K_DIM)
     if V_DIM > 0:  # noqa: SIM102  (this one is settled when the kernel compiles)
         if slot // kv_heads == 1:
-            of_v = _moments(v + sample * v_batch + kv_head * v_head, v_row, run, flags, V_DIM)
-            _store_moments(record + 2 * K_DIM + 2, copies, copy_stride, of_v, V_DIM)
+            of_v = _moments(v + sample * v_batch + kv_head * v_head, v_row, rows, flags, V_DIM)
+            _store_moments(record + 2 * K_DIM + 2, of_v, V_DIM)
     if HAS_Q:
         head = slot - 2 * kv_heads
         if head >= 0:
-            share = ((queries * chunk // chunks).to(tl.int32), (queries * (chunk + 1) // chunks).to(tl.int32))
+            share = ((queries * run // runs).to(tl.int32), (queries * (run + 1) // runs).to(tl.int32))
             _, _, _, largest = _moments(q + sample * q_batch + head * q_head, q_row, share, None, K_DIM)
-            for copy in range(copies):
-                tl.store(record + copy * copy_stride + 2 * (K_DIM + V_DIM) + 4 + head % group, largest)
+            tl.store(record + 2 * (K_DIM + V_DIM) + 4 + head % group, largest)
+
+
+@triton.jit(do_not_specialize=["chunks", "copies", "per_chunk", "width"])
+def add_up_runs(  # type: ignore[no-untyped-def]
+    moments, of_runs, first_runs, chunks, copies, per_chunk, width, K_DIM: tl.constexpr, V_DIM: tl.constexpr
+):
+    program = tl.program_id(0)
+    chunk = program % chunks
+    places = program // chunks * _MOMENTS_AT_ONCE + tl.arange(0, _MOMENTS_AT_ONCE)
+    sums = tl.zeros([_RUNS_AT_ONCE, _MOMENTS_AT_ONCE], tl.float32)
+    largest = sums
+    stop = tl.load(first_runs + chunk + 1)
+    for first in range(tl.load(first_runs + chunk), stop, _RUNS_AT_ONCE):
+        runs = (first + tl.arange(0, _RUNS_AT_ONCE)).to(tl.int64)[:, None]
+        inside = (runs < stop) & (places < per_chunk)[None, :]
+        tile = tl.load(of_runs + runs * per_chunk + places[None, :], inside, 0.0).to(tl.float32)
+        sums += tile
+        largest = tl.maximum(largest, tile)
+    in_record = places % width  # k's and v's moments each end in their largest size, and q has only those
+    is_largest = (in_record == 2 * K_DIM + 1) | (in_record >= 2 * (K_DIM + V_DIM) + 3)
+    total = tl.where(is_largest, tl.max(largest, 0), tl.sum(sums, 0))
+    for copy in range(copies):
+        tl.store(moments + (copy * chunks + chunk).to(tl.int64) * per_chunk + places, total, places < per_chunk)
 
 
 class Summarizer:

@@ -27,13 +27,21 @@ from sp_attn.plan.rounding import Rounding, Row
 class Measurer:
     """The moments of each chunk. Values that are not finite count as zero: they spoil only the rows that see them."""
 
-    def __init__(self, rounding: Rounding, chunks: Sequence[Chunk], copies: int, device: torch.device) -> None:
-        self._rounding, self._chunks, self._copies = rounding, chunks, copies
+    def __init__(
+        self,
+        rounding: Rounding,
+        chunks: Sequence[Chunk],
+        shapes: Sequence[Sequence[int]],
+        copies: int,
+        device: torch.device,
+    ) -> None:
+        """`shapes` are those of the tensors that it will measure."""
+        self._chunks, self._shapes, self._copies = chunks, shapes, copies
 
     def __call__(self, tensors: Sequence[Tensor], counted: Tensor | None, moments: Tensor) -> None:
         """`tensors` are those of `Rounding.measured`, and `counted` is a bool [batch or 1, kv_heads or 1, keys]."""
         keys_and_values, queries = tensors[:2], tensors[2:]
-        batch, keys, kv_heads, _ = tensors[0].shape
+        batch, keys, kv_heads, _ = self._shapes[0]
         counted = tensors[0].new_ones(1, 1, keys, dtype=torch.bool) if counted is None else counted
         counted = counted.expand(batch, kv_heads, keys).transpose(1, 2).unsqueeze(3)
         query_runs = split_evenly(queries[0].shape[1] if queries else 0, len(self._chunks))
@@ -103,11 +111,24 @@ class RoundingPacker:
     """As a `Packer`, with a message of rounded rows. A value that is not finite makes its row, or itself, NaN."""
 
     def __init__(
-        self, boxes: Sequence[Box], rows: Sequence[Row], lookups: Sequence[Lookup], batch: int, device: torch.device
+        self,
+        boxes: Sequence[Box],
+        rows: Sequence[Row],
+        lookups: Sequence[Lookup],
+        batch: int,
+        device: torch.device,
+        v_row: Row | None = None,
     ) -> None:
+        """With `v_row`, it packs one tensor: an output that lacks V's scale and mean, and gets them on the way."""
         self._boxes, self._rows, self._lookups, self._batch = boxes, rows, lookups, batch
+        self._restorer = OutputRestorer(v_row, lookups[0]) if v_row else None
 
-    def pack(self, tensors: Sequence[Tensor], statistics: Tensor, message: Tensor) -> None:
+    def pack(self, tensors: Sequence[Tensor], statistics: Tensor, message: Tensor, lse: Tensor | None = None) -> None:
+        """`lse` is that output's."""
+        if self._restorer:
+            assert lse is not None
+            tensors = [tensors[0].to(torch.float32, copy=True)]
+            self._restorer(tensors[0], lse, statistics)
         for row, in_tensor, in_message, look_up in self._places(tensors, statistics, message):
             x, top = in_tensor.float(), LARGEST[row.format]
             if row.has_shift:

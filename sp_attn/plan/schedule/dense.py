@@ -57,8 +57,6 @@ class DenseWork(WaveWork):
         if sinks:
             total.add_sinks(sinks, self.wave.heads)
         out, lse = total.result()
-        if rounder := self.extras.rounder:
-            rounder.restore_output(out, lse, place_of(self.wave))
         return WaveResult(out, lse, saved={"out": out, "lse": lse})
 
     def _attend_on_one_stream(self, calls: list[list[Call]], total: SoftmaxSum) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from sp_attn.plan.model import Details, Plan
 from sp_attn.plan.schedule import transfers
-from sp_attn.plan.schedule.rounder import Rounder, callers_place, wire_at
+from sp_attn.plan.schedule.rounder import Rounder, callers_place, place_of, wire_at
 from sp_attn.plan.schedule.statistics import write_statistics
 from sp_attn.plan.schedule.steps import MAIN, SIDE, AddSinks, Buffer, CatchUp, GatherMask, Operands, Pause, Schedule
 from sp_attn.plan.schedule.transfers import Transfer
@@ -87,6 +87,7 @@ class _ForwardWriter:
         self._open_wave(travelling(self.inputs))
         result = self.works[0].forward()
         self.results.append(result)
+        self._restore_output(0)
         return {"out": result.out, "lse": result.lse} if self.brings_lse_home else {"out": result.out}
 
     def _through_exchanges(self) -> Operands:
@@ -131,10 +132,18 @@ class _ForwardWriter:
         assert route is not None
         writer.suffix = label_of(self.plan, index)
         wire = wire_at(self.extras.rounder, self.plan.waves[index])
+        if wire and wire.rounder.rounding.kernel and not route.is_local:
+            wire = wire._replace(lse=result.lse)  # one pass for both, since the next wave leaves it only a few SMs
+        else:
+            self._restore_output(index)
         leaving = [transfers.send_back(writer, route, ("out",), {"out": result.out}, wire=wire)]
         if self.brings_lse_home:
             leaving.append(transfers.send_back(writer, route, ("lse",), {"lse": writer.as_rows(result.lse)}))
         return leaving
+
+    def _restore_output(self, index: int) -> None:
+        if rounder := self.extras.rounder:
+            rounder.restore_output(self.results[index].out, self.results[index].lse, place_of(self.plan.waves[index]))
 
     def _streams(self) -> list[int]:
         """Ulysses' waves take two streams in turn, so that one kernel's start fills the SMs left by another's end."""

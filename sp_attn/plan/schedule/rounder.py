@@ -30,9 +30,11 @@ class Rounder:
         shape = self._writer.details.batch, rows, heads, self.rounding.row(operand).nbytes
         return self._writer.rounded_buffer(operand, shape)
 
-    def pack(self, sources: Operands, pieces: tuple[Piece, ...], message: Buffer, place: Place) -> None:
+    def pack(
+        self, sources: Operands, pieces: tuple[Piece, ...], message: Buffer, place: Place, lse: Buffer | None = None
+    ) -> None:
         rows = tuple(self._row(name, x in self._restored) for name, x in sources.items())
-        self._writer.add(PackRounded(sources, pieces, message, rows, self.statistics, place))
+        self._writer.add(PackRounded(sources, pieces, message, rows, self.statistics, place, lse))
 
     def unpack(self, message: Buffer, pieces: tuple[Piece, ...], targets: Operands, place: Place) -> None:
         rows = tuple(self._row(name, is_restored=True) for name in targets)
@@ -98,6 +100,7 @@ class Wire(NamedTuple):
 
     rounder: Rounder
     place: Place
+    lse: Buffer | None = None  # of an output that still lacks V's scale and mean
 
 
 def wire_at(rounder: Rounder | None, where: Plan | Wave, stage: int = 0) -> Wire | None:

@@ -55,15 +55,16 @@ class Summarize(Step):
 
 @dataclass(slots=True, eq=False)
 class PackRounded(Step):
-    """A `Pack` that rounds to 8 bits."""
+    """A `Pack` that rounds to 8 bits. Given an output's `lse`, it does the work of `RestoreOutput` on the way."""
 
-    READS, MAKES = ("sources", "statistics"), ("message",)
+    READS, MAKES = ("sources", "lse", "statistics"), ("message",)
     sources: Operands
     pieces: tuple[Piece, ...]
     message: Buffer
     rows: tuple[Row, ...]  # of each source
     statistics: Buffer
     place: Place
+    lse: Buffer | None
 
 
 @dataclass(slots=True, eq=False)

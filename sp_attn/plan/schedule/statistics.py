@@ -16,7 +16,7 @@ def write_statistics(writer: Writer, plan: Plan, inputs: Operands) -> Buffer:
         sources["q"] = _seeing_queries(writer, plan, sources["q"])
     is_spread = problem.keys.is_sharded or ("q" in sources and problem.queries.is_sharded)
     ranks = problem.keys.size if is_spread else 1
-    chunks = chunks_by_rank(problem.keys, problem.documents, batch * sum(x.shape[2] for x in sources.values()))
+    chunks = chunks_by_rank(problem.keys, problem.documents)
     own = chunks[plan.rank]
     per_chunk = batch * problem.kv_heads * rounding.moments_width(problem.heads // problem.kv_heads)
 

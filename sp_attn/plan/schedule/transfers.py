@@ -150,7 +150,7 @@ def _rounded_message(
     if all(x.is_rounded for x in carried.values()):  # they came rounded, and go on as they are
         writer.add(Pack(carried, pieces, message))
     else:
-        wire.rounder.pack(carried, pieces, message, wire.place)
+        wire.rounder.pack(carried, pieces, message, wire.place, wire.lse)
     return message
 
 

@@ -14,7 +14,7 @@ from sp_attn.kernels.tables import upload
 from sp_attn.plan.geometry.blocks import Patterned
 from sp_attn.plan.geometry.ranges import Ranges, count
 from sp_attn.plan.geometry.striped_mask import PATTERN_WORD
-from sp_attn.plan.rounding import Rounding
+from sp_attn.plan.rounding import Rounding, Row
 from sp_attn.plan.schedule.rounding_steps import (
     MarkCounted,
     Measure,
@@ -108,8 +108,9 @@ def _spelled_out(positions: Ranges) -> Tensor:
 @bind.register
 def _measure(step: Measure, context: Context) -> Action:
     allocate = context.setup.allocator(step.moments)
-    measurer = _kernels(context).Measurer(_rounding(context), step.chunks, step.copies, context.setup.params.device)
     sources = list(step.sources.values())
+    shapes, device = [source.shape for source in sources], context.setup.params.device
+    measurer = _kernels(context).Measurer(_rounding(context), step.chunks, shapes, step.copies, device)
 
     def measure(run: Run) -> None:
         moments = run[step.moments] = allocate()
@@ -137,12 +138,12 @@ def _summarize(step: Summarize, context: Context) -> Action:
 @bind.register
 def _pack_rounded(step: PackRounded, context: Context) -> Action:
     allocate = context.setup.allocator(step.message)
-    packer = _packer(step, step.sources, context)
+    packer = _packer(step, step.sources, context, _rounding(context).row("v") if step.lse else None)
     sources = list(step.sources.values())
 
     def pack_rounded(run: Run) -> None:
         message = run[step.message] = allocate()
-        packer.pack([run[source] for source in sources], run[step.statistics], message)
+        packer.pack([run[source] for source in sources], run[step.statistics], message, step.lse and run[step.lse])
 
     return pack_rounded
 
@@ -158,11 +159,11 @@ def _unpack_rounded(step: UnpackRounded, context: Context) -> Action:
     return unpack_rounded
 
 
-def _packer(step: PackRounded | UnpackRounded, tensors: Operands, context: Context) -> Any:
+def _packer(step: PackRounded | UnpackRounded, tensors: Operands, context: Context, v_row: Row | None = None) -> Any:
     params = context.setup.params
     boxes = list(chain(*boxes_of(step.pieces, tensors, context, [row.nbytes for row in step.rows])))
     lookups = [_lookup(name, step.place, context) for name in tensors]
-    return _kernels(context).RoundingPacker(boxes, step.rows, lookups, params.batch, params.device)
+    return _kernels(context).RoundingPacker(boxes, step.rows, lookups, params.batch, params.device, v_row)
 
 
 @bind.register
