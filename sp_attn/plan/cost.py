@@ -28,6 +28,11 @@ class Hardware(NamedTuple):
 GPU = Hardware(720e12, 2.7e12, 132, ramp=12e-6, all_to_all_share=0.17, kernel_call=80e-6, copy=22e-6, message=60e-6)
 CPU = Hardware(100e9, 10e9, 1, ramp=0.0, all_to_all_share=0.0, kernel_call=100e-6, copy=50e-6, message=200e-6)
 
+# Calls in 8 bits, as multiples of the hardware's figures.
+_ROUNDED_RAMP = 2.5  # of `ramp`, unless the next wave's kernel fills it
+_ROUNDED_CALL = 1.25  # of `kernel_call`
+_STARVED_BANDWIDTH = 0.06  # of `memory_bandwidth`: an estimate for rounding on the SMs that an attention kernel leaves
+
 _TILE_ROWS = 128
 _IDLE_SM_COST = 0.6  # attention is bound by power, so busy SMs clock higher while others idle
 BACKWARD_COMPUTE = 3.4  # in forwards: 2.5 times the work, on slower kernels
@@ -89,6 +94,8 @@ class Pricer(NamedTuple):
         device = link = host = attention = 0.0  # until when the first two are busy, and totals of the others
         streams = [0.0, 0.0]  # when each has done its steps so far
         arrivals: dict[Buffer, float] = {}
+        # The last wave's output has the device to itself. The others are rounded beside the next wave's kernel.
+        starved = list(filter(_rounds_an_output, steps))[:-1] if waves_take_turns else []
         for step in steps:
             stream = step.stream
             if isinstance(step, Send):
@@ -103,12 +110,17 @@ class Pricer(NamedTuple):
                 streams[stream] = max(streams)
             elif tiles := _tiles(step):
                 seconds = self._attention_seconds(step, shared_tiles or tiles)
-                device = streams[stream] = max(device, streams[stream]) + seconds + hardware.ramp
+                is_rounded = isinstance(step, rounding_steps.AttendRounded)
+                ramp = hardware.ramp * (_ROUNDED_RAMP if is_rounded and not waves_take_turns else 1)
+                device = streams[stream] = max(device, streams[stream]) + seconds + ramp
                 attention += seconds
-                host += hardware.kernel_call
+                host += hardware.kernel_call * (_ROUNDED_CALL if is_rounded else 1)
+            elif step in starved:
+                streams[stream] += _bytes_moved(step) / (hardware.memory_bandwidth * _STARVED_BANDWIDTH)
+                host += hardware.copy
             elif moved := _bytes_moved(step):
                 device = streams[stream] = max(device, streams[stream]) + moved / hardware.memory_bandwidth
-                host += hardware.copy
+                host += hardware.copy * (2 if isinstance(step, rounding_steps.Measure) else 1)
         return Price(max(streams), host, attention)
 
     def _attention_seconds(self, step: Step, tiles: int) -> float:
@@ -161,6 +173,10 @@ def _tiles(step: Step) -> int:
     else:
         return 0
     return math.ceil(rows / _TILE_ROWS) * q.shape[0] * q.shape[2]
+
+
+def _rounds_an_output(step: Step) -> bool:
+    return isinstance(step, rounding_steps.PackRounded) and "out" in step.sources
 
 
 def _bytes_moved(step: Step) -> float:

@@ -17,7 +17,7 @@ from sp_attn.plan.rounding import Rounding
 from sp_attn.plan.schedule import dense
 from sp_attn.plan.schedule.lifetimes import peak_bytes
 from sp_attn.plan.schedule.passes import draft_decode, draft_passes
-from sp_attn.plan.schedule.rounding_steps import PackRounded
+from sp_attn.plan.schedule.rounding_steps import AttendRounded, PackRounded, RestoreOutput
 from sp_attn.plan.schedule.steps import MAIN, SIDE, Await, Free, HandOver, Send, Signal, Wait
 from tests.plan.test_plan import RULES, random_problem, random_tactic
 
@@ -259,6 +259,34 @@ def test_8_bits_are_priced():
 
     assert 0.5 < seconds(Links(slow, slow), None, "int8") / seconds(Links(slow, slow)) < 0.6  # bound by the bytes
     assert 0.7 < seconds(Links(), "fp8", None) / seconds(Links()) < 0.85  # by the kernel
+
+
+FP8_AND_INT8 = Rounding("fp8", "int8", 128, 128, scales_by_head=True)
+
+
+@pytest.mark.parametrize("exchange", [None, "int8"])
+def test_an_output_that_travels_rounded_is_restored_by_its_pack(exchange):
+    details = LLAMA._replace(rounding=FP8_AND_INT8._replace(exchange=exchange))
+    steps = draft_passes(build_plan(llama(8, 4096), Tactic("ulysses", 8, 1), 3), details).steps
+    lses = [step.lse for step in steps if isinstance(step, AttendRounded)]
+    by_packs = [step.lse for step in steps if isinstance(step, PackRounded) and step.lse]
+    apart = [step.lse for step in steps if isinstance(step, RestoreOutput)]
+    assert len(lses) == 4 and (by_packs, apart) == ((lses, []) if exchange else ([], lses))
+
+
+def test_a_rank_sends_one_record_of_moments_for_each_kv_head():
+    plan = build_plan(llama(8, 2**17), Tactic("ulysses", 8, 1), 3)
+    first = next(
+        step for step in draft_passes(plan, LLAMA._replace(rounding=FP8_AND_INT8)).steps if isinstance(step, Send)
+    )
+    assert first.to_peers == tuple((peer, 8 * (2 * (2 * 128 + 2) + 4)) for peer in range(8))
+
+
+@pytest.mark.parametrize(("tokens", "link"), [(2**15, Link(15e-6, 300e9)), (2**17, Link(25e-6, 45e9))])
+def test_8_bit_kernels_are_not_cut_into_many_calls_on_one_stream(tokens, link):
+    """In replay on an H100, gather was slower than Ulysses on the first, and hybrid no faster on the second."""
+    conditions = Conditions(LLAMA._replace(rounding=FP8_AND_INT8), Machine(GPU, Links(link, link)))
+    assert choose(llama(8, tokens, True, placement.zigzag), conditions, strategies(8)).strategy == "ulysses"
 
 
 def test_the_slowest_legal_links_are_priced():
