@@ -8,61 +8,114 @@ from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
 from operator import attrgetter
 
-from sp_attn.plan.calls import FEW_BLOCKS, Call, call_of, group_calls
+from sp_attn.plan.calls import Call, call_of, group_calls
+from sp_attn.plan.geometry.band_mask import pairs_in
 from sp_attn.plan.geometry.blocks import Block, BlockRules, trimmed_block
+from sp_attn.plan.geometry.ranges import span
 
-DENSE_SIDE = 2048  # the fewest rows and keys that are worth a call and a merge of their own
+# Estimates for an H100 at head dim 128. Times are in the pairs of one head that the ragged kernel computes meanwhile.
+DENSE_PAIR_COST = 0.92  # a pair on the dense kernel
+MERGED_ROW_COST = 800  # one more result for a row of one head, and its merge
+CALL_COST = 40_000_000  # a call's start and end: 30 us
+DENSE_SIDE = 8192  # the fewest rows and keys that may be worth cutting out of a chain
+
 _CHAINS_TRIED = 16  # for each block. Trying all would be quadratic where none fits
 
 _corner = attrgetter("q_start", "k_start")
 
 
 def share_calls(
-    blocks: tuple[Block, ...], patterned: tuple[Block, ...], rules: BlockRules, has_ragged_kernel: bool
+    blocks: tuple[Block, ...], patterned: tuple[Block, ...], rules: BlockRules, has_ragged_kernel: bool, heads: int
 ) -> list[Call]:
-    """`rules` are the dense kernel's. It may be a ragged one itself."""
+    """`rules` are the dense kernel's. It may be a ragged one itself. `heads` counts those of all batch rows."""
     if rules.batching != "any" and not has_ragged_kernel:
-        return [*group_calls(blocks, rules), *(call._replace(patterned=True) for call in group_calls(patterned, rules))]
+        calls, with_pattern = group_calls(blocks, rules), group_calls(patterned, rules)
+    else:
+        plain_chains, patterned_chains = chains(blocks), chains(patterned)
+        if len(plain_chains) + len(patterned_chains) > 1:  # a call's gaps are merged like its other rows
+            longest_gap = CALL_COST // max(MERGED_ROW_COST * heads, 1)
+            plain_chains = [part for chain in plain_chains for part in _split_at_gaps(chain, longest_gap)]
+            patterned_chains = [part for chain in patterned_chains for part in _split_at_gaps(chain, longest_gap)]
+        calls = [call for chain in plain_chains for call in _cheapest_calls(chain, rules, heads)]
+        with_pattern = [_ragged_call(chain) for chain in patterned_chains]
+    calls += [call._replace(patterned=True) for call in with_pattern]
+    # If the first call has all rows, the others are added to its results, and no total is made.
+    return sorted(calls, key=lambda call: -span(call.rows))
+
+
+def _ragged_call(chain: list[Block]) -> Call:
+    return call_of(chain)._replace(ragged=True)
+
+
+def _cheapest_calls(chain: list[Block], rules: BlockRules, heads: int) -> list[Call]:
+    """The chain in one ragged call, or with its large blocks in a dense call each."""
+    whole = _ragged_call(chain)
+    if rules.batching == "any":
+        return [whole]
     dense: list[Block] = []
     ragged: list[Block] = []
-    if rules.batching == "any":
-        ragged += blocks
-    elif len(blocks) <= FEW_BLOCKS:
-        dense += blocks
+    if len(chain) == 1:
+        dense += chain
     else:
-        for chain in chains(blocks):
-            for unbroken in _split_at_gaps(chain):
-                _share_out(unbroken, dense, ragged)
-    return [
-        *group_calls(tuple(sorted(dense, key=_corner)), rules),
-        *(call_of(chain)._replace(ragged=True) for chain in chains(ragged)),
-        *(call_of(chain)._replace(ragged=True, patterned=True) for chain in chains(patterned)),
-    ]
+        for unbroken in _split_at_gaps(chain, longest_gap=0):
+            _share_out(unbroken, dense, ragged)
+    if not dense:
+        return [whole]
+
+    def cost(calls: list[Call]) -> float:
+        pairs = sum(sum(map(pairs_in, call.blocks)) * (1 if call.ragged else DENSE_PAIR_COST) for call in calls)
+        merged_rows = sum(span(call.rows) for call in calls)
+        if any(call.rows == whole.rows for call in calls):  # the others are merged into this one
+            merged_rows -= span(whole.rows)
+        return (pairs + merged_rows * MERGED_ROW_COST) * heads + len(calls) * CALL_COST
+
+    shared = [*(call for block in dense for call in group_calls((block,), rules)), *map(_ragged_call, chains(ragged))]
+    return min([whole], shared, key=cost)
 
 
 def chains(blocks: Iterable[Block]) -> list[list[Block]]:
     """Each block continues the chain whose keys are nearest before its own."""
     found: list[list[Block]] = []  # by `_first_key_at_end`
-    for block in sorted(blocks, key=_corner):
-        first, stop = block.visible(block.q_start)
-        nearest = bisect_right(found, first, key=_first_key_at_end)
-        tried = reversed(range(max(nearest - _CHAINS_TRIED, 0), nearest))
-        fitting = (i for i in tried if found[i][-1].q_stop <= block.q_start and found[i][-1].k_stop <= stop)
-        index = next(fitting, None)
-        chain = [] if index is None else found.pop(index)
-        chain.append(block)
-        insort(found, chain, key=_first_key_at_end)
+    for uncut in sorted(blocks, key=_corner):
+        for block in _cut_where_chains_meet(uncut, found):
+            first, _ = block.visible(block.q_start)
+            nearest = bisect_right(found, first, key=_first_key_at_end)
+            tried = reversed(range(max(nearest - _CHAINS_TRIED, 0), nearest))
+            index = next((i for i in tried if _continues(found[i], block)), None)
+            chain = [] if index is None else found.pop(index)
+            chain.append(block)
+            insort(found, chain, key=_first_key_at_end)
     return found
+
+
+def _continues(chain: list[Block], block: Block) -> bool:
+    first, stop = block.visible(block.q_start)
+    return chain[-1].q_stop <= block.q_start and _first_key_at_end(chain) <= first and chain[-1].k_stop <= stop
+
+
+def _cut_where_chains_meet(block: Block, found: list[list[Block]]) -> list[Block]:
+    """Where the keys of two chains grow together, each keeps its side, so that both can go on afterwards."""
+    first, stop = block.visible(block.q_start)
+    index = bisect_right(found, first, key=_first_key_at_end)
+    if not 0 < index < len(found):
+        return [block]
+    left, right = found[index - 1], found[index]
+    seam = _first_key_at_end(right)
+    if left[-1].q_stop == right[-1].q_stop == block.q_start and _first_key_at_end([block]) < seam < stop:
+        sides = [*_between([block], 0, seam), *_between([block], seam, block.k_stop)]
+        if all(map(_continues, (left, right), sides)):
+            return sides
+    return [block]
 
 
 def _first_key_at_end(chain: list[Block]) -> int:
     return chain[-1].visible(chain[-1].q_stop - 1)[0]
 
 
-def _split_at_gaps(chain: list[Block]) -> Iterator[list[Block]]:
+def _split_at_gaps(chain: list[Block], longest_gap: int) -> Iterator[list[Block]]:
     start = 0
     for stop in range(1, len(chain) + 1):
-        if stop == len(chain) or chain[stop].q_start > chain[stop - 1].q_stop:
+        if stop == len(chain) or chain[stop].q_start > chain[stop - 1].q_stop + longest_gap:
             yield chain[start:stop]
             start = stop
 

@@ -51,7 +51,8 @@ def test_random_masks(seed):
 def test_a_dense_and_a_ragged_kernel_share_a_mask(monkeypatch, request, name):
     monkeypatch.setitem(select._RAGGED_BY_DEVICE, DEVICE, ("triton",))
     monkeypatch.setattr(ragged, "DENSE_SIDE", 24)
-    monkeypatch.setattr(ragged, "FEW_BLOCKS", 0)
+    monkeypatch.setattr(ragged, "MERGED_ROW_COST", 0)
+    monkeypatch.setattr(ragged, "CALL_COST", 0)
     forget_calls()
     request.addfinalizer(forget_calls)
     if name in USES:

@@ -129,10 +129,12 @@ class DenseWork(WaveWork):
                 dk, dv = (writer.tensor(name, span(call.keys), kv[name].shape[2], "d") for name in _KV)
                 tensors = dout, q, kv["k"], kv["v"], out, lse, key_mask, dq, dk, dv
                 writer.add(AttendBackward(call, *tensors, writer.shares_the_device, *self._pairs_of(stage, call)))
-                last = ends_kv and number == len(calls) - 1
-                gradients["q"].add(call.rows, dq)
-                sums["k"].add(call.keys, dk, last)
-                sums["v"].add(call.keys, dv, last)
+                ends_stage = number == len(calls) - 1
+                gradients["q"].add(call.rows, dq, last=ends_stage and stage == len(self.wave.stages) - 1)
+                # Those of another team's keys go home as soon as their stage ends.
+                ends_these_kv = ends_stage and (ends_kv or stage > 0)
+                sums["k"].add(call.keys, dk, last=ends_these_kv)
+                sums["v"].add(call.keys, dv, last=ends_these_kv)
             if route := self.wave.stages[stage].route:
                 results = {name: total.result() for name, total in sums.items()}
                 self._returning.append(transfers.send_back(writer, route, _KV, results, "d"))
@@ -156,7 +158,8 @@ class DenseWork(WaveWork):
             if not details.has_mask:
                 return _group_calls(stage.blocks, rules)
             patterned = stage.patterned.blocks if stage.patterned else ()
-            return _share_calls(stage.blocks, patterned, rules, details.has_ragged_kernel)
+            heads = span(self.wave.heads) * details.batch
+            return _share_calls(stage.blocks, patterned, rules, details.has_ragged_kernel, heads)
 
         return [calls_of(stage) if details.batch else [] for stage in self.wave.stages]
 
