@@ -76,7 +76,10 @@ class Mask:
     def from_function(cls, mask_mod: Callable[..., Tensor], q_len: int, kv_len: int) -> "Mask":
         """From FlexAttention's `mask_mod(b, h, q_idx, kv_idx)`, which is called now and must not use `b` or `h`."""
         if not callable(mask_mod):
-            raise TypeError(f"mask_mod must be a function of (b, h, q_idx, kv_idx); got {type(mask_mod)}")
+            raise TypeError(
+                f"mask_mod must be a function of (b, h, q_idx, kv_idx), such as a BlockMask's .mask_mod; got "
+                f"{type(mask_mod)}"
+            )
         q_len, kv_len = _length("q_len", q_len), _length("kv_len", kv_len)
         Limit.MASK_PAIRS.check(q_len * kv_len)
         with torch.inference_mode(False):

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from sp_attn import Layout, Mask, SkipSoftmax, SPAttention, UnsupportedError
+from sp_attn.plan.geometry import balance
 
 X = torch.zeros(1, 8, 1, 8)
 ALL = torch.ones(8, 8, dtype=torch.bool)
@@ -27,6 +28,7 @@ REFUSALS = {
     "causal": (ValueError, lambda: Mask.from_slices([((0, 8), (0, 8), "lower")], 8, 8)),
     r"slices\[0\]": (ValueError, lambda: Mask.from_slices([((0, 9), (0, 8), "full")], 8, 8)),
     "must be a Mask": (TypeError, lambda: SPAttention()(X, X, X, mask=ALL)),
+    "Mask.from_function for": (TypeError, lambda: SPAttention()(X, X, X, mask=lambda b, h, q, k: q >= k)),
     "for the whole sequence": (ValueError, lambda: SPAttention()(X, X, X, mask=Mask.block_causal(9, 2))),
     "dropout_p": (ValueError, lambda: SPAttention(dropout_p=1.0)),
     "does not support dropout_p": (
@@ -41,6 +43,19 @@ def test_refusals(message):
     error, attempt = REFUSALS[message]
     with pytest.raises(error, match=message):
         attempt()
+
+
+def test_a_few_rows_that_see_everything_are_dealt_to_all_ranks():
+    tokens, ranks = 32_768, 8
+    blocks = [((start, start + 32), (start, start + 32), "full") for start in range(0, tokens, 32)]
+    mask = Mask.from_slices([*blocks, ((5000, 5016), (0, tokens), "full")], tokens, tokens)
+    seen = torch.full((tokens,), 32)
+    seen[5000:5016] = tokens
+    placement = balance.balanced_by_work(balance.work_profile(mask._geometry), ranks)
+    assert (
+        max(sum(seen[start:stop].sum() for start, stop in runs) for runs in placement.owned) < 1.2 * seen.sum() / ranks
+    )
+    assert max(placement.local_lengths) < 1.05 * tokens / ranks
 
 
 def test_a_mask_is_a_value():

@@ -23,8 +23,9 @@ class MaskKind(NamedTuple):
 def geometry_of(mask: Any) -> StripedMask:
     if not isinstance(mask, Mask):
         raise TypeError(
-            f"mask must be a Mask, such as Mask.from_dense(visible), or None; got {type(mask)}. A tensor that hides "
-            "keys from all queries is a key_mask."
+            f"mask must be a Mask or None; got {type(mask)}. Use Mask.from_dense for a bool tensor, and "
+            "Mask.from_function for a mask_mod, such as a BlockMask's. A tensor that hides keys from all queries is a "
+            "key_mask."
         )
     return mask._geometry
 

@@ -19,7 +19,7 @@ from sp_attn.plan.geometry.striped_mask import StripedMask
 
 _SLACK = 0.03  # how far above the mean a rank's tokens or work may go when all documents stay whole
 _ROUNDING = 0.02  # of a rank's share, by which a cut may move to spare a document; a rank lies between two cuts
-_FINEST = 512  # runs of queries are joined up to one part in this many, so that a layout stays small
+_FINEST = 512  # runs of queries are joined up to one part in this many of tokens or work, so that a layout stays small
 
 WorkProfile = tuple[tuple[int, int], ...]  # runs of queries, end to end, as (tokens, work)
 
@@ -33,9 +33,11 @@ def balanced(boundaries: tuple[int, ...], size: int) -> Placement:
 def work_profile(mask: StripedMask) -> WorkProfile:
     """All that `balanced_by_work` needs of a mask. A row costs something even when it sees nothing."""
     ends = sorted({0, mask.queries, *(row for stripe in mask.stripes for row in (stripe.start, stripe.stop))})
-    cuts = [0]
+    cuts, all_work = [0], mask.work(((0, mask.queries),))
     for start, stop in pairwise(ends):
-        if start > cuts[-1] and (stop - cuts[-1]) * _FINEST > mask.queries:
+        joined = cuts[-1], stop
+        is_too_large = span(joined) * _FINEST > mask.queries or mask.work((joined,)) * _FINEST > all_work
+        if start > cuts[-1] and is_too_large:
             cuts.append(start)
     return tuple((span(run), mask.work((run,)) + span(run)) for run in pairwise([*cuts, mask.queries]) if span(run))
 
