@@ -144,7 +144,7 @@ def test_ranks_with_different_masks_all_raise(device, difference):
 
 def test_the_streaming_example_paints_what_attention_over_all_frames_does(device):
     torch.manual_seed(0)
-    blocks, noise = [video.Block(), video.Block()], torch.randn(10, 1, video.TOKENS, video.WIDTH)
+    blocks, noise = [video.Block(), video.Block()], torch.randn(video.FRAMES, 1, video.TOKENS, video.WIDTH)
     frames, cached = zip(*video.stream([block.to(device) for block in blocks], noise.to(device)), strict=True)
 
     @torch.no_grad()
