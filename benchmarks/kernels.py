@@ -1,4 +1,4 @@
-"""Kernel speed on one GPU: our Triton attention beside FA3, cuDNN and PyTorch's flash kernels.
+"""Kernel speed on one GPU: our own two kernels beside FA3, cuDNN and PyTorch's flash kernels.
 
 Run `python -m benchmarks.kernels`. Inputs are bf16, only visible (query, key) pairs count as work, and a
 backward counts as 2.5 forwards. Contenders take turns, since the GPU's clock drifts under load.
@@ -15,9 +15,11 @@ from typing import NamedTuple
 
 import torch
 
-from sp_attn.backends import cudnn, fa3, torch_flash, triton
+from sp_attn.backends import cudnn, fa3, hopper, torch_flash, triton
 from sp_attn.backends.base import Backend, Capabilities, Feature, KernelParams
+from sp_attn.backends.select import Needs, objections
 from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block
+from sp_attn.support.devices import arch_of
 
 TOKENS = 16384
 HEADS, KV_HEADS = 32, 8
@@ -27,7 +29,7 @@ CALLS_PER_TURN = 3
 class Workload(NamedTuple):
     blocks: tuple[Block, ...]
     needs: Feature = Feature.NONE
-    head_dim: int = 128
+    dims: tuple[int, int] = (128, 128)  # of q and of v
 
 
 def documents(lengths: list[int]) -> tuple[Block, ...]:
@@ -48,14 +50,15 @@ WORKLOADS = {
     "packed-128k": Workload(documents([size for size, count in _PACKED_128K.items() for _ in range(count)])),
     "causal-key-mask": Workload(square(CAUSAL), Feature.BANDED_KEY_MASK),
     "causal-softcap": Workload(square(CAUSAL), Feature.SOFTCAP),
-    "causal-dim-64": Workload(square(CAUSAL), head_dim=64),
-    "causal-dim-256": Workload(square(CAUSAL), head_dim=256),
+    "causal-dim-64": Workload(square(CAUSAL), dims=(64, 64)),
+    "causal-dim-192": Workload(square(CAUSAL), dims=(192, 128)),
+    "causal-dim-256": Workload(square(CAUSAL), dims=(256, 256)),
 }
 
 
 def installed_backends() -> dict[str, tuple[Backend, Capabilities]]:
     found: dict[str, tuple[Backend, Capabilities]] = {}
-    for backend in (*triton.BACKENDS, *fa3.BACKENDS, *cudnn.BACKENDS, *torch_flash.BACKENDS):
+    for backend in (*hopper.BACKENDS, *triton.BACKENDS, *fa3.BACKENDS, *cudnn.BACKENDS, *torch_flash.BACKENDS):
         if "cuda" in backend.capabilities.devices and backend.name not in found:
             try:
                 found[backend.name] = backend, backend.probe(backend.capabilities)
@@ -64,23 +67,22 @@ def installed_backends() -> dict[str, tuple[Backend, Capabilities]]:
     return found
 
 
-def can_run(capabilities: Capabilities, workload: Workload) -> bool:
-    return (
-        workload.needs in capabilities.features
-        and (len(workload.blocks) == 1 or capabilities.rules.batching != "single")
-        and (capabilities.head_dims is None or workload.head_dim in capabilities.head_dims)
-    )
+def can_run(capabilities: Capabilities, workload: Workload, device: torch.device, also: Feature) -> bool:
+    needs = Needs("cuda", arch_of(device), torch.bfloat16, *workload.dims, workload.needs | also, grouped_heads=True)
+    takes_blocks = len(workload.blocks) == 1 or capabilities.rules.batching != "single"
+    return takes_blocks and not objections(capabilities, needs)
 
 
-def parameters(head_dim: int, softcap: float = 0.0) -> KernelParams:
+def parameters(dims: tuple[int, int], softcap: float = 0.0) -> KernelParams:
     device = torch.device("cuda", torch.cuda.current_device())
-    return KernelParams(device, torch.bfloat16, 1, HEADS, KV_HEADS, head_dim, head_dim, head_dim**-0.5, softcap)
+    return KernelParams(device, torch.bfloat16, 1, HEADS, KV_HEADS, *dims, dims[0] ** -0.5, softcap)
 
 
 def random_inputs(tokens: int, params: KernelParams) -> list[torch.Tensor]:
     """q, k, v and dout."""
-    shapes = [(1, tokens, heads, params.head_dim) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)]
-    return [torch.randn(shape, device=params.device, dtype=params.dtype) for shape in shapes]
+    dim, value_dim = params.head_dim, params.value_dim
+    shapes = (HEADS, dim), (KV_HEADS, dim), (KV_HEADS, value_dim), (HEADS, value_dim)
+    return [torch.randn(1, tokens, *shape, device=params.device, dtype=params.dtype) for shape in shapes]
 
 
 def median_seconds(calls: dict[str, Callable[[], object]], turns: int) -> dict[str, float]:
@@ -106,7 +108,7 @@ def measure(
     workload: Workload, backends: dict[str, tuple[Backend, Capabilities]], turns: int
 ) -> dict[str, dict[str, float]]:
     """TFLOP/s by direction and backend."""
-    params = parameters(workload.head_dim, 50.0 if Feature.SOFTCAP in workload.needs else 0.0)
+    params = parameters(workload.dims, 50.0 if Feature.SOFTCAP in workload.needs else 0.0)
     tokens = workload.blocks[-1].q_stop
     q, k, v, dout = random_inputs(tokens, params)
     attended = torch.ones(tokens, dtype=torch.bool)
@@ -116,16 +118,16 @@ def measure(
         key_mask = attended.to(params.device)[None, None]
     before = [0, *attended.cumsum(0).tolist()]
     spans = (block.visible(row) for block in workload.blocks for row in range(block.q_start, block.q_stop))
-    teraflop = 4 * HEADS * workload.head_dim * sum(before[stop] - before[first] for first, stop in spans) / 1e12
+    teraflop = 2 * HEADS * sum(workload.dims) * sum(before[stop] - before[first] for first, stop in spans) / 1e12
 
     forwards: dict[str, Callable[[], object]] = {}
     backwards: dict[str, Callable[[], object]] = {}
     for name, (backend, capabilities) in backends.items():
-        if can_run(capabilities, workload):
+        if can_run(capabilities, workload, params.device, Feature.NONE):
             kernel = backend.kernel(workload.blocks, params)
             out, lse = kernel.forward(q, k, v, key_mask)
             forwards[name] = partial(kernel.forward, q, k, v, key_mask)
-            if Feature.BACKWARD in capabilities.features:
+            if can_run(capabilities, workload, params.device, Feature.BACKWARD):
                 backwards[name] = partial(kernel.backward, dout, q, k, v, out, lse, key_mask)
     return {
         direction: {name: work / seconds for name, seconds in median_seconds(calls, turns).items()}
@@ -147,7 +149,7 @@ def host_microseconds(call: Callable[[], object]) -> float:
 
 
 def print_host_times(backend: Backend) -> None:
-    params = parameters(128)
+    params = parameters((128, 128))
     q, k, v, dout = random_inputs(256, params)
     kernel = backend.kernel(documents([256]), params)
     out, lse = kernel.forward(q, k, v, None)
@@ -170,15 +172,18 @@ def main() -> None:
     if arguments.turns < 1:
         parser.error("--turns must be at least 1")
 
-    backends = installed_backends()
+    backends, device = installed_backends(), torch.device("cuda", torch.cuda.current_device())
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {HEADS}/{KV_HEADS} heads, TFLOP/s")
     print(f"{'':26}" + "".join(f"{name:>8}" for name in backends))
     for label in arguments.workloads:
         for direction, rates in measure(WORKLOADS[label], backends, arguments.turns).items():
             cells = (f"{rates[name]:8.0f}" if name in rates else f"{'-':>8}" for name in backends)
             print(f"{label:17}{direction:9}" + "".join(cells))
-    if "triton" in backends:
-        print_host_times(backends["triton"][0])
+    for backend, capabilities in backends.values():
+        if backend.name in ("hopper", "triton") and can_run(
+            capabilities, WORKLOADS["causal"], device, Feature.BACKWARD
+        ):
+            print_host_times(backend)
 
 
 if __name__ == "__main__":

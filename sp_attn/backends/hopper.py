@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from sp_attn.backends.base import (
@@ -20,6 +21,7 @@ from sp_attn.backends.base import (
 )
 from sp_attn.kernels.attention.bands import Bands
 from sp_attn.kernels.fastest import has_triton
+from sp_attn.kernels.hopper.backward_jobs import divide_backward
 from sp_attn.plan.geometry.blocks import Block, BlockRules
 
 if TYPE_CHECKING:
@@ -33,11 +35,12 @@ class HopperKernel(Kernel):
 
     def __init__(self, blocks: tuple[Block, ...], params: KernelParams) -> None:
         super().__init__(blocks, params)
-        bands = Bands(blocks, params.device)
+        self._bands = bands = Bands(blocks, params.device)
         self._forward = cache(partial(_forward, bands, params))
-        self._backward = cache(partial(_backward, bands, params))
+        self._backward = cache(partial(_backward, blocks, bands, params))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        self._bands.check_lengths(q, k)
         if self.params.is_rounded:
             return self._forward().in_8_bits(q, k, v, self.head_scales)
         return self._forward().in_16_bits(q, k, v)
@@ -45,6 +48,7 @@ class HopperKernel(Kernel):
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
+        self._bands.check_lengths(q, k)
         return self._backward().run(dout, q, k, v, out, lse)
 
 
@@ -53,14 +57,20 @@ def _forward(bands: Bands, params: KernelParams) -> "Forward":
 
     rounding = params.rounding if params.is_rounded else None
     variant = variants.forward_variant(params.dtype, params.head_dim, params.value_dim, params.scale, rounding)
-    return launch.Forward(variant, bands, params.device, params.scale, params.sm_margin)
+    return launch.Forward(variant, bands, params.device, params.scale, _processors(params))
 
 
-def _backward(bands: Bands, params: KernelParams) -> "Backward":
+def _backward(blocks: tuple[Block, ...], bands: Bands, params: KernelParams) -> "Backward":
     from sp_attn.kernels.hopper import launch, variants
 
     variant = variants.backward_variant(params.dtype, params.head_dim, params.value_dim)
-    return launch.Backward(variant, bands, params.device, params.scale)
+    sequences, group = params.batch * params.kv_heads, params.heads // params.kv_heads
+    division = divide_backward(blocks, sequences, group, variant.owned, variant.walked, _processors(params))
+    return launch.Backward(variant, bands, params.device, params.scale, division)
+
+
+def _processors(params: KernelParams) -> int:
+    return max(torch.cuda.get_device_properties(params.device).multi_processor_count - params.sm_margin, 1)
 
 
 def _probe(declared: Capabilities) -> Capabilities:

@@ -20,12 +20,12 @@ ALL_BACKENDS: tuple[Backend, ...] = tuple(
 BACKEND_NAMES = tuple(dict.fromkeys(backend.name for backend in ALL_BACKENDS))
 
 # The order in which `auto` tries backends. Plain maths is too slow to be picked unasked on an accelerator.
-_HOPPER_ORDER = ("fa3", "cudnn", "fa4", "fa2", "triton", "torch", "flashinfer", "trtllm")
+_HOPPER_ORDER = ("fa3", "hopper", "cudnn", "fa4", "fa2", "triton", "torch", "flashinfer", "trtllm")
 _CUDNN_FIRST_ARCHS = (90, 100, 103)  # on other GPUs PyTorch itself prefers its flash kernel to cuDNN
 _OTHER_NEW_GPU_ORDER = ("fa4", "fa2", "torch", "cudnn", "triton", "flashinfer", "trtllm")
 _OLDER_GPU_ORDER = ("fa2", "torch", "fa3", "cudnn", "triton", "fa4", "flashinfer")
 _ORDER_BY_DEVICE = {"cpu": ("torch", "reference"), "npu": ("ascend",)}
-_RAGGED_BY_DEVICE = {"cuda": ("triton",)}  # kernels that take many small blocks of a `Mask` in one call
+_RAGGED_BY_DEVICE = {"cuda": ("hopper", "triton")}  # kernels that take many small blocks of a `Mask` in one call
 
 _FEATURE_REFUSALS = {
     Feature.WINDOW: "does not support window_size",
@@ -72,7 +72,8 @@ class Selection(NamedTuple):
     forward: Choice
     backward: Choice | None
     passed_over: tuple[str, ...]  # why each backend that `auto` prefers was refused
-    ragged: Choice | None = None  # for the small and the patterned blocks of a `Mask`, in both passes
+    ragged: Choice | None = None  # for the small blocks of a `Mask`, in both passes
+    patterned: Choice | None = None  # likewise, for those with scattered pairs
 
 
 def objections(capabilities: Capabilities, needs: Needs) -> list[str]:
@@ -161,10 +162,13 @@ def select(name: str, needs: Needs) -> Selection:
 
 def select_for_mask(name: str, needs: Needs) -> Selection:
     """Under `auto`, the fastest kernels take a mask's large blocks, and a ragged one the rest."""
-    ragged, _ = _first_able(_RAGGED_BY_DEVICE.get(needs.device, ()) if name == "auto" else (), needs)
-    if ragged is None:
+    order = _RAGGED_BY_DEVICE.get(needs.device, ()) if name == "auto" else ()
+    able, _ = _first_able(order, needs)
+    if able is None:
         return select(name, needs)
-    return select(name, needs._replace(features=needs.features & ~Feature.PATTERN))._replace(ragged=ragged)
+    in_blocks = needs._replace(features=needs.features & ~Feature.PATTERN)
+    ragged, _ = _first_able(order, in_blocks)
+    return select(name, in_blocks)._replace(ragged=ragged, patterned=None if in_blocks == needs else able)
 
 
 def _search(name: str, needs: Needs) -> Selection | list[str]:

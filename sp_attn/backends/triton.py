@@ -42,8 +42,7 @@ class TritonKernel(Kernel):
         from sp_attn.kernels.attention.launch import TiledAttention
 
         super().__init__(blocks, params)
-        bands = Bands(blocks, params.device)
-        self._lengths = bands.rows, bands.keys
+        self._bands = bands = Bands(blocks, params.device)
         self._attention = TiledAttention(
             bands.query_tiles,
             bands.key_tiles,
@@ -54,22 +53,14 @@ class TritonKernel(Kernel):
             params.softcap,
         )
 
-    def _check_lengths(self, q: Tensor, k: Tensor) -> None:
-        """The kernels would read past their tables."""
-        if (q.shape[1], k.shape[1]) != self._lengths:
-            raise ValueError(
-                f"the blocks end at (row, key) {self._lengths} but the tensors at {q.shape[1], k.shape[1]}; "
-                "slice the tensors to the blocks"
-            )
-
     def forward(self, q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        self._check_lengths(q, k)
+        self._bands.check_lengths(q, k)
         return self._attention.forward(q, k, v, key_mask, self.pairs)
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, key_mask: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        self._check_lengths(q, k)
+        self._bands.check_lengths(q, k)
         return self._attention.backward(dout, q, k, v, out, lse, key_mask, self.pairs)
 
 

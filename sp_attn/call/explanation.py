@@ -49,7 +49,7 @@ def explain(request: Request, rank: int) -> Explanation:
     if request.form.has_cache and keeps_kv_home(request):
         return explain_decode(request, rank)
     program, plan, tactic = prepare(request, rank)
-    forward, backward, passed_over, ragged = request.selection
+    forward, backward, passed_over, ragged, patterned = request.selection
     chosen = estimate(plan.problem, conditions_of(request), tactic)
     sent, received = _traffic(program.passes.forward, rank)
     calls = sum(isinstance(step, Attend | AttendSparse) for step in program.passes.forward.steps)
@@ -58,7 +58,8 @@ def explain(request: Request, rank: int) -> Explanation:
         f"strategy   {_named(tactic)} on {plan.problem.queries.size} rank(s)",
         f"forward    {forward.backend.name}: {forward.backend.label}",
         *([f"backward   {backward.backend.name}: {backward.backend.label}"] if backward else []),
-        *([f"ragged     {ragged.backend.name}: the mask's small and scattered blocks"] if ragged else []),
+        *([f"ragged     {ragged.backend.name}: the mask's small blocks"] if ragged else []),
+        *([f"scattered  {patterned.backend.name}: the mask's other pairs"] if patterned else []),
         *([f"8 bits     {_in_eight_bits(program.setup.params.rounding)}"] if request.form.options.quantization else []),
         f"rank {rank:<5} {waves} wave(s) of {stages} stage(s), {calls} forward kernel call(s)",
         f"bytes      {sent:,} sent, {received:,} received in the forward",

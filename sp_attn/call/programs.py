@@ -125,7 +125,7 @@ def _documents_with_statistics(request: Request) -> tuple[int, ...] | None:
 
 def conditions_of(request: Request) -> Conditions:
     form, sparse = request.form, request.form.options.sparse
-    forward, backward, _, ragged = request.selection
+    forward, backward, _, ragged, _ = request.selection
     details = Details(
         batch=request.batch,
         head_dim=form.head_dim,

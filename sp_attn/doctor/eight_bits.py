@@ -30,11 +30,10 @@ def cases_for(capabilities: Capabilities, device: torch.device) -> list[tuple[st
     """One for each 8-bit kernel that `capabilities` claim, with its format."""
     features = capabilities.features_at(arch_of(device), _PLAIN.head_dim, grouped_heads=True)
     dtype = torch.bfloat16 if torch.bfloat16 in capabilities.dtypes else capabilities.dtypes[0]
-    return [
-        (format, case._replace(name=f"{format}, {case.name}", dtype=dtype))
-        for feature, (format, case) in _CASES.items()
-        if feature in features
-    ]
+    cases = [_CASES[feature] for feature in _CASES if feature in features]
+    if Feature.BANDED_KEY_MASK not in features:
+        cases = [(format, _PLAIN) for format in dict(cases)]
+    return [(format, case._replace(name=f"{format}, {case.name}", dtype=dtype)) for format, case in cases]
 
 
 def check(backend_name: str, format: str, case: Case, device: torch.device) -> Iterator[Finding]:

@@ -81,7 +81,9 @@ class Function:
         """`arguments` are ctypes values, which are copied. By default it runs on PyTorch's current stream."""
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         stream = current_stream_handle(self._device_index) if stream is None else stream
-        _checked(driver.cuLaunchKernel(self._handle, blocks, 1, 1, *self._block, stream, ctypes.addressof(addresses), 0))
+        _checked(
+            driver.cuLaunchKernel(self._handle, blocks, 1, 1, *self._block, stream, ctypes.addressof(addresses), 0)
+        )
 
 
 @lru_cache(maxsize=4096)  # PyTorch's allocator hands out the same addresses step after step

@@ -26,7 +26,7 @@ def every_case():
             skip = pytest.mark.skip(reason=f"{backend.label}: {reason}")
             yield pytest.param(backend, None, None, id=backend.label, marks=skip)
         else:
-            # Triton's interpreter takes seconds a case, and `test_triton_attention` covers it.
+            # Triton's interpreter takes seconds a case, and `test_attention_kernels` covers it.
             step, marks = (8, pytest.mark.slow) if "interpreter" in backend.label else (1, ())
             for case in site.cases[::step]:
                 yield pytest.param(backend, site, case, id=f"{backend.label}: {case.title}", marks=marks)

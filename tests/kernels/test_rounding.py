@@ -13,6 +13,7 @@ from sp_attn.kernels.rounding.formats import Lookup
 from sp_attn.plan.chunks import Chunk
 from sp_attn.plan.geometry.blocks import CAUSAL, Block
 from sp_attn.plan.rounding import Rounding
+from sp_attn.support.devices import arch_of
 from tests import oracle
 
 pytest.importorskip("triton")
@@ -247,18 +248,23 @@ ATTENTIONS = {
     "fp8 by head, two blocks": (BY_HEAD, TWO_BLOCKS, False),
     "fp8 by head, head dim 64": (BY_HEAD._replace(head_dim=64, value_dim=64), (Block(0, 3, 0, 400),), False),
     "int8": (Rounding("int8", None, 128, 128), (Block(0, 150, 0, 400, *CAUSAL),), False),
+    "int8, narrow heads, window": (Rounding("int8", None, 40, 40), (Block(0, 700, 0, 900, 500, 3),), False),
+    "fp8 by row, causal": (Rounding("fp8", None, 128, 128), (Block(0, 450, 0, 700, -1, 0),), False),
     "int8, odd dims, window": (Rounding("int8", None, 22, 40), (Block(0, 150, 0, 400, 200, 3),), False),
     "fp8, softcap, key mask": (Rounding("fp8", None, 128, 128, has_softcap=True), (Block(0, 150, 0, 400),), True),
 }
+ROUNDED_BACKENDS = ("fa3", "triton", "reference", *(["hopper"] if arch_of(DEVICE) == 90 else []))
 QUICK_IN_THE_INTERPRETER = ("fp8 by head, two blocks", "int8, odd dims, window", "fp8, softcap, key mask")
 
 
 def kernels_and_cases():
     for backend in ALL_BACKENDS:
-        runs_here = DEVICE.type in backend.capabilities.devices and backend.name in ("fa3", "triton", "reference")
+        runs_here = DEVICE.type in backend.capabilities.devices and backend.name in ROUNDED_BACKENDS
         if runs_here and not isinstance(installed(backend), str):
             for name, (rounding, blocks, masked) in ATTENTIONS.items():
                 takes_blocks = len(blocks) == 1 or backend.capabilities.rules.batching != "single"
+                if backend.name == "hopper" and (masked or rounding.head_dim != rounding.value_dim):
+                    continue
                 if takes_blocks and (rounding.scales_by_head or backend.name != "fa3"):
                     is_slow = backend.label == "Triton interpreter" and name not in QUICK_IN_THE_INTERPRETER
                     marks = [pytest.mark.slow] * is_slow

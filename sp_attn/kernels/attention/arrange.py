@@ -27,7 +27,7 @@ class Arranged(NamedTuple):
 def arrange(
     q: Tensor, k: Tensor, v: Tensor, head_scales: tuple[Tensor, Tensor] | None, rounding: Rounding, interleaved: bool
 ) -> Arranged:
-    """With `interleaved`, every 16 keys of V are in the order in which the Hopper kernel's threads hold their weights."""
+    """With `interleaved`, V's keys are in the order in which the Hopper kernel's threads hold their weights."""
     batch, keys, kv_heads, _ = k.shape
     if head_scales is None:
         row_scales, scales = word_of(q, rounding.row("q").tail_at), word_of(k, rounding.row("k").tail_at)

@@ -81,10 +81,18 @@ class Bands:
         gap = of_row[1].bool()
         bounds[0].masked_fill_(gap, _FAR)
         bounds[1].masked_fill_(gap, 0)
-        self._of_rows = bounds
+        self.of_rows = bounds  # [first and stop, padded rows]
+
+    def check_lengths(self, q: Tensor, k: Tensor) -> None:
+        """The kernels would read past the tables."""
+        if (q.shape[1], k.shape[1]) != (self.rows, self.keys):
+            raise ValueError(
+                f"the blocks end at (row, key) {self.rows, self.keys} but the tensors at {q.shape[1], k.shape[1]}; "
+                "slice the tensors to the blocks"
+            )
 
     def query_tiles(self, size: int) -> BandTiles:
-        return _tiles(self._of_rows, self.rows, size)
+        return _tiles(self.of_rows, self.rows, size)
 
     def key_tiles(self, size: int) -> BandTiles:
         return _tiles(self._of_keys, self.keys, size)

@@ -81,7 +81,7 @@ class BackwardInputs(Structure):
         *_fields(TensorMap, "q k v dout"),
         ("statistics", c_void_p),
         *_fields(c_float, "gain scale"),
-        *_fields(c_int, "members heads_together"),
+        *_fields(c_int, "members parts"),
         *_PADDING,
     ]
 

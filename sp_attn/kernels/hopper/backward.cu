@@ -36,8 +36,8 @@ struct Sums {
 
 // One block for each tile of queries. It finds their statistics and clears their sums.
 extern "C" __global__ void __launch_bounds__(256) hopper_prepare(
-    Strided<u16> out, Strided<u16> dout, Strided<float> lse, BandTiles query_tiles, Sizes sizes, Statistics* statistics,
-    Sums dq) {
+    Strided<u16> out, Strided<u16> dout, Strided<float> lse, const int* first_keys, const int* key_stops, Sizes sizes,
+    Statistics* statistics, Sums dq) {
   int tiles = divide_up(sizes.rows, WALKED);
   int tile = blockIdx.x % tiles, head = blockIdx.x / tiles % sizes.heads, batch = blockIdx.x / tiles / sizes.heads;
   constexpr int PER_ROW = WIDTH / 8;  // threads
@@ -64,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(256) hopper_prepare(
   if (threadIdx.x < WALKED) {
     // An LSE of +inf gives gap rows and padding zero weight, even in tiles that are not masked.
     int row = tile * WALKED + threadIdx.x;
-    bool is_live = row < sizes.rows && query_tiles.first[row] < query_tiles.stop[row];
+    bool is_live = row < sizes.rows && first_keys[row] < key_stops[row];
     statistics[blockIdx.x].lse[threadIdx.x] = is_live ? *lse.row(batch, row, head) * LOG2_E : infinity();
     statistics[blockIdx.x].delta[threadIdx.x] = is_live ? delta_of_row[threadIdx.x] : 0;
   }
@@ -86,11 +86,10 @@ struct Inputs {
   TensorMap q, k, v, dout;
   const Statistics* statistics;
   float gain, scale;
-  int members;  // query heads that one block walks, all of one K/V head
-  int heads_together;
+  int members, parts;  // see backward_jobs.py
 };
 
-// A block that walks a whole group writes dk and dv. Otherwise it adds to their sums.
+// dk and dv have sums only if several blocks share a key tile.
 struct Gradients {
   Sums dq, dk_sums, dv_sums;
   Output dk, dv;
@@ -139,7 +138,6 @@ inline void consume(Shared& shared, const Inputs& inputs, const Gradients& gradi
   Turns turns(consumer);
   float dk[WIDTH / 2] = {}, dv[WIDTH / 2] = {};
   float* dq_piece = nullptr;
-  u32 values[WIDTH / 4];
 
   auto start_dq = [&](float (&dq)[32], u32 item) {
     begin_products();
@@ -179,11 +177,11 @@ inline void consume(Shared& shared, const Inputs& inputs, const Gradients& gradi
     end_products();
     begin_products();
     UNROLL for (int step = 0; step < divide_up(VALUE_DIM, 16); ++step) {
-      if (RESIDENT) product<ALONG>(dscores, values + 4 * step, dout.along_rows(step), step > 0);
-      else product<ALONG, ALONG>(dscores, shared.v.along_rows(step, first_key), dout.along_rows(step), step > 0);
+      if (PASS_EARLY && step == divide_up(VALUE_DIM, 16) - PASS_EARLY) turns.pass();
+      product<ALONG, ALONG>(dscores, shared.v.along_rows(step, first_key), dout.along_rows(step), step > 0);
     }
     end_products();
-    turns.pass();
+    if (!PASS_EARLY) turns.pass();
 
     auto of_column = [](const float* row, int i) {
       float2 pair = *reinterpret_cast<const float2*>(row + first_column() + column_offset(i) / 2 * 2);
@@ -195,12 +193,25 @@ inline void consume(Shared& shared, const Inputs& inputs, const Gradients& gradi
     }
     if (u32(tile - walk.first_full) >= u32(full)) band.mask(weights, tile, 0);
     pin(weights);
-    wait_for_products<0>(dscores);
+    u32 narrow_weights[WALKED / 4], narrow_dscores[WALKED / 4];
+    auto start_dv = [&] {
+      pin(narrow_weights);
+      pin(dv);
+      begin_products();
+      UNROLL for (int step = 0; step < WALKED / 16; ++step) {
+        product<DOWN>(dv, narrow_weights + 4 * step, dout.down_columns(step), true);
+      }
+    };
+    if (EARLY_DV) {
+      narrow(weights, narrow_weights);
+      start_dv();
+      end_products();
+    }
+    wait_for_products<EARLY_DV>(dscores);
     UNROLL for (int i = 0; i < WALKED / 2; ++i) {
       dscores[i] = weights[i] * (dscores[i] - of_column(shared.statistics[slot].delta, i));
     }
-    u32 narrow_weights[WALKED / 4], narrow_dscores[WALKED / 4];
-    narrow(weights, narrow_weights);
+    if (!EARLY_DV) narrow(weights, narrow_weights);
     narrow(dscores, narrow_dscores);
     auto share = [&] {
       Barrier& written = shared.exchange.claim(item);
@@ -211,22 +222,20 @@ inline void consume(Shared& shared, const Inputs& inputs, const Gradients& gradi
     if (!LATE_SHARE) share();
 
     if (!is_first) shared.exchange.wait(item - 1);
-    pin(narrow_weights);
+    if (!EARLY_DV) pin(narrow_weights), pin(dv);
     pin(narrow_dscores);
     pin(dk);
-    pin(dv);
     float dq[32];
     turns.take();
     if (!is_first) start_dq(dq, item - 1);
-    begin_products();
+    if (EARLY_DV) begin_products();
+    else start_dv();
     UNROLL for (int step = 0; step < WALKED / 16; ++step) {
-      product<DOWN>(dv, narrow_weights + 4 * step, dout.down_columns(step), true);
-    }
-    UNROLL for (int step = 0; step < WALKED / 16; ++step) {
+      if (PASS_EARLY && step == WALKED / 16 - PASS_EARLY) turns.pass();
       product<DOWN>(dk, narrow_dscores + 4 * step, q.down_columns(step), true);
     }
     end_products();
-    turns.pass();
+    if (!PASS_EARLY) turns.pass();
     if (LATE_SHARE) share();
     if (!is_first) {
       wait_for_products<1>(dq);
@@ -238,7 +247,6 @@ inline void consume(Shared& shared, const Inputs& inputs, const Gradients& gradi
 
   if (u32 items = walk.count * inputs.members) {
     shared.owned.wait_for_phase(0);
-    if (RESIDENT) shared.v.read(values, first_key);
     int head = first_head, tile = walk.first_tile;
     advance(0, tile, true);
     dq_piece = gradients.dq.piece(walk.batch, head, 2 * tile + consumer);
@@ -255,7 +263,7 @@ inline void consume(Shared& shared, const Inputs& inputs, const Gradients& gradi
   }
 
   int kv_head = first_head / sizes.group(), row = walk.start + first_key;
-  if (inputs.members == sizes.group()) {
+  if (!gradients.dk_sums.base) {
     gradients.dk.store(dk, {inputs.scale, inputs.scale}, walk.batch, kv_head, row);
     gradients.dv.store(dv, {1, 1}, walk.batch, kv_head, row);
   } else if (walk.count > 0) {
@@ -277,8 +285,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_backward(
     shared.exchange.init(CONSUMER_WARPS);
     publish_writes();
   }
-  Walk walk = tiles.open(blockIdx.x, sizes.keys, sizes.batch, sizes.heads / inputs.members, inputs.heads_together);
-  walk = walk.for_whole_warp();
+  Walk walk = tiles.open(blockIdx.x / inputs.parts, sizes.keys, sizes.batch, sizes.heads / inputs.members, 1);
+  walk = walk.part(blockIdx.x % inputs.parts, inputs.parts).for_whole_warp();
   __syncthreads();
 
   int consumer = consumer_index();

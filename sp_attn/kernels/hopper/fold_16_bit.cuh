@@ -53,24 +53,33 @@ inline void fold(Softmax& softmax, const Inputs& inputs, Buffers& buffers, Chann
     channels.jobs.release(0);
   }
 
-  auto start_scores = [&](u32 item) {
+  auto start_scores = [&](u32 item, bool in_turn) {
+    Operand keys[DIM_STEPS], rows[DIM_STEPS];
+    auto describe = [&](int step) {
+      keys[step] = buffers.k[item % STAGES].along_rows(step);
+      rows[step] = buffers.q.along_rows(step, 64 * turns.consumer);
+    };
+    if (DESC == 2) { UNROLL for (int step = 0; step < DIM_STEPS; ++step) describe(step); }
+    if (in_turn) turns.take();
     begin_products();
     UNROLL for (int step = 0; step < DIM_STEPS; ++step) {
-      Operand keys = buffers.k[item % STAGES].along_rows(step);
-      if (RESIDENT) product<ALONG>(scores, queries + 4 * step, keys, step > 0);
-      else product<ALONG, ALONG>(scores, buffers.q.along_rows(step, 64 * turns.consumer), keys, step > 0);
+      if (DESC != 2) describe(step);
+      if (RESIDENT) product<ALONG>(scores, queries + 4 * step, keys[step], step > 0);
+      else product<ALONG, ALONG>(scores, rows[step], keys[step], step > 0);
     }
     end_products();
   };
-  auto start_values = [&](u32 item) {
-    channels.values.wait(item);
+  auto start_values = [&](u32 item, bool in_turn) {
+    if (!in_turn || !EARLY_V) channels.values.wait(item);
     pin(softmax.weighted);
     pin(weights);
     begin_products();
     UNROLL for (int step = 0; step < WALKED / 16; ++step) {
+      if (in_turn && PASS_EARLY && step == WALKED / 16 - PASS_EARLY) turns.pass();
       product<DOWN>(softmax.weighted, weights + 4 * step, buffers.v[item % STAGES].down_columns(step), true);
     }
     end_products();
+    if (in_turn && !PASS_EARLY) turns.pass();
   };
   auto weigh_scores = [&](int step, bool is_partial) {
     if (!POSITIVE_GAIN) {  // it would turn the order of the scores, or make a NaN of -inf
@@ -82,13 +91,12 @@ inline void fold(Softmax& softmax, const Inputs& inputs, Buffers& buffers, Chann
   auto advance = [&](int step, bool is_partial) {
     u32 item = first_item + step;
     channels.keys.wait(item);
-    turns.take();
-    start_scores(item);
+    if (EARLY_V) channels.values.wait(item - 1);
+    start_scores(item, true);
     if (LATE_DECAY) {
       UNROLL for (int i = 0; i < VALUE_WIDTH / 2; ++i) softmax.weighted[i] *= decay[side_of(i)];
     }
-    start_values(item - 1);
-    turns.pass();
+    start_values(item - 1, true);
     wait_for_products<1>(scores);
     channels.keys.release(item);
     weigh_scores(step, is_partial);
@@ -102,8 +110,29 @@ inline void fold(Softmax& softmax, const Inputs& inputs, Buffers& buffers, Chann
     }
   };
 
+  if (SEQUENTIAL) {
+    auto alone = [&](int step, bool is_partial) {
+      u32 item = first_item + step;
+      channels.keys.wait(item);
+      start_scores(item, true);
+      turns.pass();
+      wait_for_products<0>(scores);
+      channels.keys.release(item);
+      if (step == walk.count - 1) channels.jobs.release(0);
+      weigh_scores(step, is_partial);
+      narrow(scores, weights);
+      UNROLL for (int i = 0; i < VALUE_WIDTH / 2; ++i) softmax.weighted[i] *= decay[side_of(i)];
+      start_values(item, false);
+      wait_for_products<0>(softmax.weighted, weights);
+      channels.values.release(item);
+    };
+    int step = 0;
+    _Pragma("unroll 1") for (; step < walk.partial(); ++step) alone(step, true);
+    _Pragma("unroll 1") for (; step < walk.count; ++step) alone(step, false);
+    return;
+  }
   channels.keys.wait(first_item);
-  start_scores(first_item);
+  start_scores(first_item, false);
   wait_for_products<0>(scores);
   channels.keys.release(first_item);
   weigh_scores(0, walk.partial() > 0);
@@ -118,7 +147,7 @@ inline void fold(Softmax& softmax, const Inputs& inputs, Buffers& buffers, Chann
   if (LATE_DECAY) {
     UNROLL for (int i = 0; i < VALUE_WIDTH / 2; ++i) softmax.weighted[i] *= decay[side_of(i)];
   }
-  start_values(last_item);
+  start_values(last_item, false);
   wait_for_products<0>(softmax.weighted, weights);
   channels.values.release(last_item);
 }

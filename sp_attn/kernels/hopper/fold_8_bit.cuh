@@ -12,6 +12,7 @@ struct Inputs {
 };
 
 struct Buffers {
+  Tile<OWNED, HEAD_DIM> q;
   Tile<WALKED, HEAD_DIM> k[STAGES];
   Tile<VALUE_WIDTH, WALKED> v[STAGES];
   float key_scales[STAGES][WALKED];
@@ -64,15 +65,36 @@ inline void fold(Softmax& softmax, const Inputs& inputs, Buffers& buffers, Chann
   Queries queries(inputs, walk, turns.consumer);
   float peak[2] = {FLOOR, FLOOR};
 
-  auto advance = [&](int step, bool is_partial) {
-    u32 item = first_item + step, dots[WALKED / 2];
-    channels.keys.wait(item);
+  if (!RESIDENT) {
+    asm volatile("bar.sync %0, 128;" ::"r"(8 + turns.consumer) : "memory");
+    buffers.q.write(queries.words, 64 * turns.consumer);
+    publish_writes();
+    asm volatile("bar.sync %0, 128;" ::"r"(8 + turns.consumer) : "memory");
+  }
+
+  u32 next_dots[WALKED / 2];
+  auto start_dots = [&](u32 (&dots)[WALKED / 2], u32 item) {
     begin_products();
     UNROLL for (int i = 0; i < Queries::STEPS; ++i) {
-      score_product(dots, queries.words + 4 * i, buffers.k[item % STAGES].along_rows(i), i > 0);
+      if (RESIDENT) score_product(dots, queries.words + 4 * i, buffers.k[item % STAGES].along_rows(i), i > 0);
+      else score_product(dots, buffers.q.along_rows(i, 64 * turns.consumer), buffers.k[item % STAGES].along_rows(i), i > 0);
     }
     end_products();
-    wait_for_products<0>(dots);
+  };
+  if (OVERLAP) {
+    channels.keys.wait(first_item);
+    start_dots(next_dots, first_item);
+    wait_for_products<0>(next_dots);
+  }
+
+  auto advance = [&](int step, bool is_partial) {
+    u32 item = first_item + step, own_dots[WALKED / 2];
+    auto& dots = OVERLAP ? next_dots : own_dots;
+    if (!OVERLAP) {
+      channels.keys.wait(item);
+      start_dots(dots, item);
+      wait_for_products<0>(dots);
+    }
     if (TURN_AT != 1) turns.take();
 
     float x[WALKED / 2];
@@ -111,20 +133,33 @@ inline void fold(Softmax& softmax, const Inputs& inputs, Buffers& buffers, Chann
       weights[i] = to_fp8(pair, pair + 4);
     }
 
-    float of_tile[VALUE_WIDTH / 2];
     pin(weights);
     channels.values.wait(item);
+    u32 next = item + (step + 1 < walk.count);
+    if (OVERLAP && next != item) channels.keys.wait(next);
     if (TURN_AT) turns.pass();
-    begin_products();
-    UNROLL for (int i = 0; i < WALKED / STEP; ++i) {
-      value_product(of_tile, weights + 4 * i, buffers.v[item % STAGES].along_rows(i), i > 0);
+    UNROLL for (int part = 0; part < PARTS; ++part) {
+      constexpr int COUNT = VALUE_WIDTH / 2 / PARTS;
+      float of_tile[COUNT];
+      begin_products();
+      UNROLL for (int i = 0; i < WALKED / STEP; ++i) {
+        value_product(of_tile, weights + 4 * i, buffers.v[item % STAGES].along_rows(i, 2 * COUNT * part), i > 0);
+      }
+      end_products();
+      if (OVERLAP && part == PARTS - 1) {
+        start_dots(dots, next);  // after the last tile, for nothing
+        wait_for_products<1>(of_tile, weights);
+      } else {
+        wait_for_products<0>(of_tile, weights);
+      }
+      if (part == PARTS - 1) channels.values.release(item);
+      UNROLL for (int i = 0; i < COUNT; ++i) {
+        float& sum = softmax.weighted[COUNT * part + i];
+        sum = fmaf(sum, decay[side_of(i)], of_tile[i]);
+      }
+      pin(softmax.weighted);
     }
-    end_products();
-    wait_for_products<0>(of_tile, weights);
-    channels.values.release(item);
-    UNROLL for (int i = 0; i < VALUE_WIDTH / 2; ++i) {
-      softmax.weighted[i] = fmaf(softmax.weighted[i], decay[side_of(i)], of_tile[i]);
-    }
+    if (OVERLAP) wait_for_products<0>(dots);
   };
 
   int step = 0;

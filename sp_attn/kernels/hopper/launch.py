@@ -10,6 +10,7 @@ from torch import Tensor
 from sp_attn.kernels.attention.bands import Bands
 from sp_attn.kernels.hopper import arguments
 from sp_attn.kernels.hopper.arguments import band_tiles, mapped, output, strided
+from sp_attn.kernels.hopper.backward_jobs import Division
 from sp_attn.kernels.hopper.variants import SHARED_BYTES, TUNE, WARPGROUP, Variant, compiled
 from sp_attn.support.cuda_driver import Function, Gpu, gpu_of
 
@@ -30,14 +31,14 @@ def _sizes(q: Tensor, k: Tensor) -> arguments.Sizes:
 
 
 class Forward:
-    def __init__(self, variant: Variant, bands: Bands, device: torch.device, scale: float, sm_margin: int) -> None:
+    def __init__(self, variant: Variant, bands: Bands, device: torch.device, scale: float, processors: int) -> None:
         self._variant = variant
         self._gpu = gpu_of(device.index)
         self._function = _function(self._gpu, variant, "hopper_forward")
         self._tiles = bands.query_tiles(variant.owned)
         self._tiles_argument = band_tiles(self._tiles)
         self._gain = scale * _LOG2_E
-        self._most_blocks = max(torch.cuda.get_device_properties(device).multi_processor_count - sm_margin, 1)
+        self._most_blocks = processors
 
     def in_16_bits(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         owned, walked = self._variant.owned, self._variant.walked
@@ -80,14 +81,16 @@ class Forward:
 
 
 class Backward:
-    def __init__(self, variant: Variant, bands: Bands, device: torch.device, scale: float) -> None:
+    def __init__(self, variant: Variant, bands: Bands, device: torch.device, scale: float, division: Division) -> None:
         self._variant = variant
         self._gpu = gpu_of(device.index)
         self._prepare, self._walk, self._finish = (
             _function(self._gpu, variant, name) for name in ("hopper_prepare", "hopper_backward", "hopper_finish")
         )
-        self._tables = bands.query_tiles(variant.walked), bands.key_tiles(variant.owned)
-        self._query_tiles, self._key_tiles = map(band_tiles, self._tables)
+        self._bands, self._tiles = bands, bands.key_tiles(variant.owned)
+        self._row_bounds = [c_void_p(table.data_ptr()) for table in bands.of_rows]
+        self._tiles_argument = band_tiles(self._tiles)
+        self._division = division
         self._scale = scale
 
     def run(
@@ -95,16 +98,16 @@ class Backward:
     ) -> tuple[Tensor, Tensor, Tensor]:
         owned, walked = self._variant.owned, self._variant.walked
         sizes = _sizes(q, k)
-        query_tiles, key_tiles = (len(tiles.runs) for tiles in self._tables)
-        group = sizes.heads // sizes.kv_heads
-        members = min(TUNE.get("members", group), group)
+        query_tiles, key_tiles = -(-sizes.rows // walked), len(self._tiles.runs)
+        members, parts = TUNE.get("division", self._division)
+        jobs_per_tile = sizes.heads // sizes.kv_heads // members * parts
         dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
         statistics = lse.new_empty(sizes.batch, sizes.heads, query_tiles, 2, walked)
         dq_sums = lse.new_empty(sizes.batch, sizes.heads, 2 * query_tiles, _PIECE)
         summed = [(dq_sums, dq, self._scale)]
         gradients = arguments.Gradients(dq=_sums(dq_sums), dk=output(dk), dv=output(dv))
-        if members < group:
+        if jobs_per_tile > 1:
             pieces = key_tiles * owned * self._variant.value_width // _PIECE
             dk_sums, dv_sums = lse.new_zeros(2, sizes.batch, sizes.kv_heads, pieces, _PIECE)
             gradients.dk_sums, gradients.dv_sums = _sums(dk_sums), _sums(dv_sums)
@@ -113,15 +116,15 @@ class Backward:
         with self._gpu:
             self._prepare.launch(
                 sizes.batch * sizes.heads * query_tiles,
-                *(strided(out), strided(dout), strided(lse.mT), self._query_tiles, sizes),
+                *(strided(out), strided(dout), strided(lse.mT), *self._row_bounds, sizes),
                 *(c_void_p(statistics.data_ptr()), gradients.dq),
             )
             inputs = arguments.BackwardInputs(
                 *(mapped(q, walked), mapped(k, owned), mapped(v, owned), mapped(dout, walked)),
-                *(statistics.data_ptr(), self._scale * _LOG2_E, self._scale, members, TUNE.get("together", 1)),
+                *(statistics.data_ptr(), self._scale * _LOG2_E, self._scale, members, parts),
             )
-            blocks = sizes.batch * sizes.heads // members * key_tiles
-            self._walk.launch(blocks, inputs, gradients, self._key_tiles, sizes)
+            blocks = sizes.batch * sizes.kv_heads * key_tiles * jobs_per_tile
+            self._walk.launch(blocks, inputs, gradients, self._tiles_argument, sizes)
             for sums, gradient, factor in summed:
                 self._finish.launch(sums.numel() // _PIECE, _sums(sums), output(gradient), c_float(factor))
         return dq, dk, dv

@@ -23,10 +23,15 @@ def products_8_bit(keys: int, value_width: int, is_int8: bool) -> str:
     """`score_product`, whose result is the bits of int32 or fp32 values, and `value_product`."""
     in_fp8 = "k32.f32.e4m3.e4m3"
     scores = _function("score_product", keys, "k32.s32.s8.s8" if is_int8 else in_fp8, "u32", left_in_registers=True)
-    return scores + _function("value_product", value_width, in_fp8, "float", left_in_registers=True)
+    scores += _function("score_product", keys, "k32.s32.s8.s8" if is_int8 else in_fp8, "u32", left_in_registers=False)
+    return scores + "".join(
+        _function("value_product", value_width // n, in_fp8, "float", left_in_registers=True) for n in (1, 2)
+    )
 
 
-def _function(name: str, width: int, kind: str, element: str, left_in_registers: bool, sums: tuple[str, ...] = ()) -> str:
+def _function(
+    name: str, width: int, kind: str, element: str, left_in_registers: bool, sums: tuple[str, ...] = ()
+) -> str:
     count = width // 2  # of each thread
     results = [f'"+{_CONSTRAINTS[element]}"(result[{i}])' for i in range(count)]
     left = [f'"r"(left[{i}])' for i in range(4)] if left_in_registers else ['"l"(left.descriptor())']

@@ -14,16 +14,19 @@ constexpr int divide_up(int x, int by) { return (x + by - 1) / by; }
 
 // Where a matrix instruction finds an operand.
 struct Operand {
-  u32 tile, offset;
+  u64 words;
 
   // The high word says that lines come in swizzled groups of eight, 1,024 bytes apart. Volatile, since the compiler
   // would otherwise take every descriptor out of the loop, and run out of registers.
-  u64 descriptor() const {
+  static Operand at(u32 tile, u32 offset) {
+    if (DESC == 1) return {u64(0x40000040) << 32 | (tile + offset)};
+    if (DESC == 3) return {(u64(0x40000040) << 32 | (tile & 0x3FFF)) + offset};
     u64 words;
     asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, 0x40000040}; }"
                  : "=l"(words) : "r"(tile), "r"(offset));
-    return words;
+    return {words};
   }
+  u64 descriptor() const { return words; }
 };
 
 // Its rows are cut into lines, and the lines at the same place in all rows form a panel. The 16-byte units of a line
@@ -78,7 +81,7 @@ struct alignas(1024) Tile {
   // In units of 16 bytes: the address, and above it the distance between panels.
   Operand at(int first_row, int panel, int row, int byte) const {
     constexpr u32 panel_units = ROWS * LINE / 16;
-    return {shared_address(this) / 16 + first_row * (LINE / 16), panel * panel_units + row * (LINE / 16) + byte / 16 + (panel_units << 16)};
+    return Operand::at(shared_address(this) / 16 + first_row * (LINE / 16), panel * panel_units + row * (LINE / 16) + byte / 16 + (panel_units << 16));
   }
 };
 

@@ -44,18 +44,24 @@ def _in_lines(dim: int) -> int:
     return -(-dim // 64) * 64
 
 
-def forward_variant(dtype: torch.dtype, head_dim: int, value_dim: int, scale: float, rounding: Rounding | None) -> Variant:
+def forward_variant(
+    dtype: torch.dtype, head_dim: int, value_dim: int, scale: float, rounding: Rounding | None
+) -> Variant:
     width = _in_lines(value_dim)
     walked, stages = (128, 2) if _in_lines(head_dim) + width <= 320 else (80, 2)
     if rounding:
         walked, stages = TILE_KEYS, 4
-    v = Variant("forward.cu", dtype, head_dim, value_dim, width, walked, stages, positive_gain=scale > 0, rounding=rounding)
+    v = Variant(
+        "forward.cu", dtype, head_dim, value_dim, width, walked, stages, positive_gain=scale > 0, rounding=rounding
+    )
     return v._replace(**TUNE.get("f", {}))
 
 
 def backward_variant(dtype: torch.dtype, head_dim: int, value_dim: int) -> Variant:
     width = _in_lines(max(head_dim, value_dim))
-    return Variant("backward.cu", dtype, head_dim, value_dim, width, 8192 // width, 3)._replace(**TUNE.get("b", {}))
+    return Variant("backward.cu", dtype, head_dim, value_dim, width, 8192 // width, 3 if width == 128 else 2)._replace(
+        **TUNE.get("b", {})
+    )
 
 
 @cache
@@ -75,8 +81,29 @@ def compiled(variant: Variant) -> Compiled:
         "IS_INT8": is_int8,
         "LOG2_TOP_WEIGHT": round(math.log2(TOP_WEIGHT)),
         "SHARED_BYTES": SHARED_BYTES,
-        "PRODUCER_REGISTERS": 24 if variant.source == "backward.cu" else 32 if variant.consumers == 3 else 40 if variant.value_width > 128 or variant.walked > 128 else 56, "FENCE": 1, "TURN_AT": 0,
-        "TAKE_TURNS": 1, "HEADS_TOGETHER": 4, "LATE_DECAY": 0, "SKIP_DECAY": 0, "BULK_ADD": 0, "LATE_SHARE": 0,
+        "PRODUCER_REGISTERS": 24
+        if variant.source == "backward.cu"
+        else 32
+        if variant.consumers == 3
+        else 40
+        if variant.value_width > 128 or variant.walked > 128
+        else 56,
+        "FENCE": 1,
+        "DESC": 0,
+        "EARLY_V": 0,
+        "PASS_EARLY": 0,
+        "SEQUENTIAL": 0,
+        "DESCEND": 0,
+        "OVERLAP": 0,
+        "PARTS": 1,
+        "EARLY_DV": 0,
+        "TURN_AT": 0,
+        "TAKE_TURNS": 1,
+        "HEADS_TOGETHER": 4,
+        "LATE_DECAY": 0,
+        "SKIP_DECAY": 0,
+        "BULK_ADD": 1,
+        "LATE_SHARE": 1,
         **dict(variant.extra),
     }
     if variant.rounding:

@@ -28,6 +28,11 @@ struct Walk {
 
   int partial() const { return count - full; }
 
+  Walk part(int index, int parts) const {
+    int share = divide_up(count, parts), skipped = min(index * share, count);
+    return {batch, head, start, first_tile + skipped, min(share, count - skipped), first_full, full};
+  }
+
   // The compiler keeps what it knows to be the same for a whole warp out of the threads' registers.
   Walk for_whole_warp() const {
     auto same = [](int x) { return __shfl_sync(~0u, x, 0); };
@@ -35,7 +40,7 @@ struct Walk {
   }
 
   int tile_with_partial_first(int step) const {
-    if (step >= partial()) return first_full + step - partial();
+    if (step >= partial()) return DESCEND ? first_full + count - 1 - step : first_full + step - partial();
     return first_tile + step + (first_tile + step >= first_full ? full : 0);
   }
 };

@@ -110,7 +110,8 @@ def positions_table(ranges: Ranges, context: Context) -> Tensor:
 def _kernel(step: Attend | AttendBackward, choice: Choice, context: Context) -> Kernel:
     """Equal calls share a kernel, but only on one stream: a kernel may build its tables when it first runs."""
     if step.call.ragged:
-        choice = context.setup.selection.ragged or choice
+        selection = context.setup.selection
+        choice = (selection.patterned if step.call.patterned else selection.ragged) or choice
     params = context.setup.params._replace(
         heads=step.q.shape[2], kv_heads=step.k.shape[2], sm_margin=SMS_FOR_NCCL if step.beside_transfer else 0
     )

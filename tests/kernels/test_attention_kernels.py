@@ -1,19 +1,22 @@
-"""The Triton kernels against float64: on the GPU if there is one, otherwise in Triton's interpreter."""
+"""Our own kernels against float64: on the GPU if there is one, otherwise Triton's in its interpreter."""
 
 import random
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from sp_attn.backends.base import KernelParams
+from sp_attn.backends import hopper
+from sp_attn.backends.base import Backend, KernelParams
 from sp_attn.backends.triton import BACKENDS
 from sp_attn.kernels.attention.bands import Bands
+from sp_attn.kernels.hopper.backward_jobs import Division
 from sp_attn.plan.geometry.blocks import CAUSAL, Block
+from sp_attn.support.devices import arch_of
 
 pytest.importorskip("triton")
 
@@ -25,6 +28,11 @@ DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
 BACKEND = next(backend for backend in BACKENDS if DEVICE.type in backend.capabilities.devices)
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+(HOPPER,) = hopper.BACKENDS
+needs_hopper = pytest.mark.skipif(arch_of(DEVICE) != 90, reason="needs a Hopper GPU")
+each_backend = pytest.mark.parametrize(
+    "backend", [pytest.param(BACKEND, id="triton"), pytest.param(HOPPER, id="hopper", marks=needs_hopper)]
+)
 
 
 def documents(*lengths, band=CAUSAL):
@@ -47,11 +55,12 @@ class Case:
     scale: float | None = None
     softcap: float = 0.0
     mask_heads: int = 0
+    backend: Backend = BACKEND
 
     def kernel(self):
         scale = self.dims[0] ** -0.5 if self.scale is None else self.scale
         params = KernelParams(DEVICE, self.dtype, self.batch, *self.heads, *self.dims, scale, self.softcap)
-        return BACKEND.kernel(self.blocks, params)
+        return self.backend.kernel(self.blocks, params)
 
     def inputs(self):
         """q, k, v and dout."""
@@ -107,9 +116,10 @@ def assert_accurate(results, lse, inputs, mask, params):
     torch.testing.assert_close(lse, exact_lse.float(), atol=1e-5, rtol=1e-5)
 
 
-def run(kernel, q, k, v, dout, key_mask=None):
+def run(kernel, q, k, v, dout, key_mask=None, backward_kernel=None):
     out, lse = kernel.forward(q, k, v, key_mask)
-    return (out, *kernel.backward(dout, q, k, v, out, lse.nan_to_num(neginf=0.0), key_mask)), lse
+    gradients = (backward_kernel or kernel).backward(dout, q, k, v, out, lse.nan_to_num(neginf=0.0), key_mask)
+    return (out, *gradients), lse
 
 
 CASES = {
@@ -154,6 +164,42 @@ if ON_GPU:  # long enough to fill every pipeline
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_matches_float64(case):
+    assert_matches_float64(case)
+
+
+HOPPER_CASES = {
+    name: replace(case, backend=HOPPER)
+    for name, case in CASES.items()
+    if not (case.softcap or case.mask_heads or case.dtype == torch.float32 or case.dims in ((5, 5), (32, 96)))
+}
+# Each block takes many jobs, among them some with nothing to walk.
+HOPPER_CASES["many jobs"] = Case(GAPS, batch=9, heads=(24, 6), dims=(128, 128), backend=HOPPER)
+HOPPER_CASES["dim 160"] = Case(documents(700), dims=(160, 160), backend=HOPPER)
+
+
+@needs_hopper
+@pytest.mark.parametrize("case", HOPPER_CASES.values(), ids=HOPPER_CASES)
+def test_hopper_matches_float64(case):
+    assert_matches_float64(case)
+
+
+@needs_hopper
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("division", [Division(3, 1), Division(1, 1), Division(1, 3), Division(1, 64)], ids=str)
+def test_hopper_however_its_backward_is_divided(monkeypatch, division, dim):
+    monkeypatch.setattr(hopper, "divide_backward", lambda *_: division)
+    blocks = (*GAPS, Block(420, 1300, 470, 1401, *CAUSAL))
+    assert_matches_float64(Case(blocks, batch=2, heads=(6, 2), dims=(dim, dim), backend=HOPPER))
+
+
+@needs_hopper
+@pytest.mark.parametrize("seed", range(20))
+def test_hopper_on_random_blocks(seed):
+    dim = 128 if seed % 2 else 64
+    assert_matches_float64(Case(random_blocks(random.Random(seed)), heads=(2, 1), dims=(dim, dim), backend=HOPPER))
+
+
+def assert_matches_float64(case):
     q, k, v, dout = inputs = case.inputs()
     (heads, kv_heads), keys = case.heads, k.shape[1]
     mask = dense_mask(case.blocks).to(DEVICE).expand(case.batch, heads, -1, -1)
@@ -165,8 +211,10 @@ def test_matches_float64(case):
         unused = ~key_mask.expand(-1, heads, -1).unflatten(1, (kv_heads, -1)).any(2).mT[..., None]
         k, v = k.masked_fill(unused, torch.nan), v.masked_fill(unused, torch.nan)
 
-    kernel = case.kernel()
-    (out, dq, dk, dv), lse = results = run(kernel, q, k, v, dout, key_mask)
+    kernel = backward_kernel = case.kernel()
+    if case.backend is HOPPER and case.dims[0] > 128:  # it has only a forward there
+        backward_kernel = replace(case, backend=BACKEND).kernel()
+    (out, dq, dk, dv), lse = results = run(kernel, q, k, v, dout, key_mask, backward_kernel)
 
     assert_accurate(*results, inputs, mask, kernel.params)
     blind = ~mask.any(3).mT
@@ -175,10 +223,14 @@ def test_matches_float64(case):
     assert lse.mT[blind].isneginf().all()
 
 
-@pytest.mark.parametrize("dtype", [HALF, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [(BACKEND, HALF), (BACKEND, torch.float32), pytest.param(HOPPER, HALF, marks=needs_hopper)],
+    ids=["half", "fp32", "hopper"],
+)
 @pytest.mark.parametrize("logit", [25, 300], ids=["within the exponent's range", "beyond it"])
-def test_one_late_key_outweighs_all_others(logit, dtype):
-    case = Case((Block(0, 70, 0, 320),), dtype=dtype)
+def test_one_late_key_outweighs_all_others(logit, backend, dtype):
+    case = Case((Block(0, 70, 0, 320),), dtype=dtype, backend=backend)
     q, k, v, _ = case.inputs()
     q[..., 0] = 1 + torch.rand(1, 70, 1) / 2
     k[:, 200] = 0
@@ -202,8 +254,9 @@ def test_nan_that_one_head_sees_does_not_reach_its_group():
     assert out[:, :, 1].isnan().all()
 
 
-def test_views_of_a_token_major_buffer():
-    case = Case(documents(140), batch=2, heads=(2, 1))
+@each_backend
+def test_views_of_a_token_major_buffer(backend):
+    case = Case(documents(140), batch=2, heads=(2, 1), backend=backend)
     inputs = case.inputs()
     buffer = torch.cat(inputs, dim=2).transpose(0, 1).contiguous()  # [tokens, batch, all heads, dim]
     before = buffer.clone()
@@ -213,16 +266,18 @@ def test_views_of_a_token_major_buffer():
     assert torch.equal(buffer, before)
 
 
-def test_keys_shared_by_the_batch_through_a_zero_stride():
-    case = Case(documents(70), batch=2)
+@each_backend
+def test_keys_shared_by_the_batch_through_a_zero_stride(backend):
+    case = Case(documents(70), batch=2, backend=backend)
     q, k, v, dout = case.inputs()
     inputs = q, k[:1].expand_as(k), v[:1].expand_as(v), dout
     kernel = case.kernel()
     assert_accurate(*run(kernel, *inputs), inputs, dense_mask(case.blocks).to(DEVICE), kernel.params)
 
 
-def test_backward_gives_each_call_its_share_of_a_larger_attention():
-    whole, half = Case((Block(0, 100, 0, 160),), heads=(2, 2)), Case((Block(0, 100, 0, 80),), heads=(2, 2))
+@each_backend
+def test_backward_gives_each_call_its_share_of_a_larger_attention(backend):
+    whole, half = (Case((Block(0, 100, 0, keys),), heads=(2, 2), backend=backend) for keys in (160, 80))
     q, k, v, dout = inputs = whole.inputs()
     out, lse = whole.kernel().forward(q, k, v, None)
     lse = lse.mT.contiguous().mT
@@ -276,14 +331,15 @@ def test_tables_of_a_million_tokens_are_linear():
     assert tiles.runs[0].tolist() == [8191, 0, 0, (1 << 20) - 127, 1 << 20]
 
 
-def test_tensors_that_outrun_the_blocks_are_refused():
+@each_backend
+def test_tensors_that_outrun_the_blocks_are_refused(backend):
     q, k, v, _ = Case(documents(30)).inputs()
     with pytest.raises(ValueError, match="slice the tensors"):
-        Case(documents(20)).kernel().forward(q, k, v, None)
+        Case(documents(20), backend=backend).kernel().forward(q, k, v, None)
 
 
-def test_importing_the_backend_does_not_import_triton():
-    code = "import sys, sp_attn.backends.triton; sys.exit('triton' in sys.modules)"
+def test_importing_the_backends_does_not_import_their_compilers():
+    code = "import sys, sp_attn.backends.select; sys.exit(bool({'triton', 'cuda.bindings.nvrtc'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
@@ -297,9 +353,13 @@ def test_the_cpu_is_served_only_by_the_interpreter(monkeypatch):
 
 
 @needs_gpu
-@pytest.mark.parametrize("masked", [False, True], ids=["bulk copies", "pointers"])
-def test_offsets_beyond_32_bits(masked):
-    case = Case(documents(*[64] * 1025))
+@pytest.mark.parametrize(
+    ("backend", "masked"),
+    [(BACKEND, False), (BACKEND, True), pytest.param(HOPPER, False, marks=needs_hopper)],
+    ids=["bulk copies", "pointers", "hopper"],
+)
+def test_offsets_beyond_32_bits(backend, masked):
+    case = Case(documents(*[64] * 1025), backend=backend)
     inputs = case.inputs()
     buffer = torch.empty(1, 65600, 512, 64, dtype=HALF, device=DEVICE)  # a row stride of 32,768
     q, k, v, dout, out = (buffer[:, :, head : head + 1] for head in range(5))
@@ -324,3 +384,23 @@ def test_repeats_bit_for_bit_without_a_sync():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(torch.equal(a, b) for again in repeats for a, b in zip(first, again, strict=True))
+
+
+@needs_hopper
+def test_hopper_repeats_without_a_sync_and_in_a_graph():
+    """A race between its warpgroups would show as a difference. Only the order of the backward's sums may vary."""
+    case = Case(documents(3000, 1000, 4100), heads=(16, 4), dims=(128, 128), backend=HOPPER)
+    inputs, kernel = case.inputs(), case.kernel()
+    first, _ = run(kernel, *inputs)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        repeats = [run(case.kernel(), *inputs)[0] for _ in range(20)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        repeats.append(run(kernel, *inputs)[0])
+    graph.replay()
+    graph.replay()
+    for out, *gradients in repeats:
+        assert torch.equal(out, first[0])
+        torch.testing.assert_close(gradients, first[1:], rtol=torch.finfo(HALF).eps, atol=1e-5)
