@@ -31,13 +31,15 @@ CPU = Hardware(100e9, 10e9, 1, ramp=0.0, all_to_all_share=0.0, kernel_call=100e-
 # Calls in 8 bits, as multiples of the hardware's figures.
 _ROUNDED_RAMP = 2.5  # of `ramp`, unless the next wave's kernel fills it
 _ROUNDED_CALL = 1.25  # of `kernel_call`
-_STARVED_BANDWIDTH = 0.06  # of `memory_bandwidth`: an estimate for rounding on the SMs that an attention kernel leaves
+_STARVED_BANDWIDTH = 0.04  # of `memory_bandwidth`: an estimate for rounding on the SMs that an attention kernel leaves
 
 _TILE_ROWS = 128
 _IDLE_SM_COST = 0.6  # attention is bound by power, so busy SMs clock higher while others idle
-BACKWARD_COMPUTE = 3.4  # in forwards: 2.5 times the work, on slower kernels
+BACKWARD_COMPUTE = 2.9  # in forwards: 2.5 times the work, on slower kernels
 BACKWARD_HOST = 2  # in forwards
-# An 8-bit kernel's speed in 16-bit ones: FlashAttention-3's, with scales by head, and a guess at ours.
+# However few its pairs, a backward call passes over its rows and keys, to clear, fill and convert sums in fp32.
+_BYTES_PER_DQ, _BYTES_PER_DK = 7, 14  # for each byte of q, and of k
+# An 8-bit kernel's speed in 16-bit ones: FlashAttention-3's, with scales by head, and ours.
 _FP8_BY_HEAD_SPEED, _BY_ROW_SPEED = 1.3, 1.1
 
 
@@ -140,8 +142,11 @@ class Pricer(NamedTuple):
         taken = math.ceil(rounds) if self.equal_tiles else max(rounds + 0.1, 1)
         computing *= 1 + _IDLE_SM_COST * (taken * hardware.processors / tiles - 1)
         reading = 2 * k.nbytes / hardware.memory_bandwidth  # which bounds a call with few rows
-        is_backward = isinstance(step, kinds.AttendBackward | kinds.AttendSparseBackward)
-        return max(computing, reading) * (BACKWARD_COMPUTE if is_backward else 1)
+        if isinstance(step, kinds.Attend | kinds.AttendSparse):
+            return max(computing, reading)
+        own_rows = span(step.call.rows) / q.shape[1] if isinstance(step, kinds.AttendBackward) else 1
+        summing = (_BYTES_PER_DQ * q.nbytes * own_rows + _BYTES_PER_DK * k.nbytes) / hardware.memory_bandwidth
+        return max(computing, reading) * BACKWARD_COMPUTE + summing
 
     def _link_seconds(self, step: Send) -> float:
         """Links are full duplex, and those inside and between nodes work side by side."""

@@ -138,6 +138,7 @@ inline void consume(Shared& shared, const Inputs& inputs, const Gradients& gradi
   Turns turns(consumer);
   float dk[WIDTH / 2] = {}, dv[WIDTH / 2] = {};
   float* dq_piece = nullptr;
+  u32 values[WIDTH / 4];
 
   auto start_dq = [&](float (&dq)[32], u32 item) {
     begin_products();
@@ -178,7 +179,8 @@ inline void consume(Shared& shared, const Inputs& inputs, const Gradients& gradi
     begin_products();
     UNROLL for (int step = 0; step < divide_up(VALUE_DIM, 16); ++step) {
       if (PASS_EARLY && step == divide_up(VALUE_DIM, 16) - PASS_EARLY) turns.pass();
-      product<ALONG, ALONG>(dscores, shared.v.along_rows(step, first_key), dout.along_rows(step), step > 0);
+      if (step < HELD) product<ALONG>(dscores, values + 4 * step, dout.along_rows(step), step > 0);
+      else product<ALONG, ALONG>(dscores, shared.v.along_rows(step, first_key), dout.along_rows(step), step > 0);
     }
     end_products();
     if (!PASS_EARLY) turns.pass();
@@ -247,6 +249,7 @@ inline void consume(Shared& shared, const Inputs& inputs, const Gradients& gradi
 
   if (u32 items = walk.count * inputs.members) {
     shared.owned.wait_for_phase(0);
+    if (HELD) shared.v.read(values, first_key);
     int head = first_head, tile = walk.first_tile;
     advance(0, tile, true);
     dq_piece = gradients.dq.piece(walk.batch, head, 2 * tile + consumer);

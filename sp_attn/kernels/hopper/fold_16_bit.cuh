@@ -99,6 +99,34 @@ inline void fold(Softmax& softmax, const Inputs& inputs, Buffers& buffers, Chann
     start_values(item - 1, true);
     wait_for_products<1>(scores);
     channels.keys.release(item);
+    if (SPLIT) {
+      if (is_partial) band.mask(scores, walk.tile_with_partial_first(step), -infinity());
+      auto level = [&](int side) {
+        float top = scores[2 * side];
+        UNROLL for (int i = 0; i < WALKED / 2; ++i) if (side_of(i) == side) top = fmaxf(top, scores[i]);
+        float level = fmaxf(softmax.level[side], quad_max(top) * inputs.gain);
+        decay[side] = quick_exp2(softmax.level[side] - level);
+        softmax.level[side] = level;
+        softmax.total[side] *= decay[side];
+      };
+      auto exps = [&](int from, int to) {
+        UNROLL for (int n = from; n < to; ++n) {
+          int side = n / (WALKED / 4), m = n % (WALKED / 4), i = m / 2 * 4 + m % 2 + 2 * side;
+          scores[i] = quick_exp2(fmaf(scores[i], inputs.gain, -softmax.level[side]));
+        }
+      };
+      level(0);
+      level(1);
+      exps(0, SPLIT);
+      channels.values.wait(item - 1);
+      wait_for_products<0>(softmax.weighted, weights);
+      channels.values.release(item - 1);
+      exps(SPLIT, WALKED / 2);
+      UNROLL for (int i = 0; i < WALKED / 2; ++i) softmax.total[side_of(i)] += scores[i];
+      narrow(scores, weights);
+      UNROLL for (int i = 0; i < VALUE_WIDTH / 2; ++i) softmax.weighted[i] *= decay[side_of(i)];
+      return;
+    }
     weigh_scores(step, is_partial);
     pin(scores);
     if (FENCE) channels.values.wait(item - 1);  // long over, but the assembler moves no wait for products above a loop

@@ -89,7 +89,7 @@ def compiled(variant: Variant) -> Compiled:
         if variant.value_width > 128 or variant.walked > 128
         else 56,
         "FENCE": 1,
-        "DESC": 0,
+        "DESC": 0, "SPLIT": 0, "HELD": 0,
         "EARLY_V": 0,
         "PASS_EARLY": 0,
         "SEQUENTIAL": 0,
@@ -98,7 +98,7 @@ def compiled(variant: Variant) -> Compiled:
         "PARTS": 1,
         "EARLY_DV": 0,
         "TURN_AT": 0,
-        "TAKE_TURNS": 1,
+        "TAKE_TURNS": variant.source == "forward.cu",
         "HEADS_TOGETHER": 4,
         "LATE_DECAY": 0,
         "SKIP_DECAY": 0,
