@@ -17,7 +17,7 @@ import torch
 
 from sp_attn.backends import cudnn, fa3, hopper, torch_flash, triton
 from sp_attn.backends.base import Backend, Capabilities, Feature, KernelParams
-from sp_attn.backends.select import Needs, objections
+from sp_attn.backends.select import Choice, Needs, installed, objections
 from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block
 from sp_attn.support.devices import arch_of
 
@@ -56,14 +56,14 @@ WORKLOADS = {
 }
 
 
-def installed_backends() -> dict[str, tuple[Backend, Capabilities]]:
-    found: dict[str, tuple[Backend, Capabilities]] = {}
+def installed_backends() -> list[Choice]:
+    found = []
     for backend in (*hopper.BACKENDS, *triton.BACKENDS, *fa3.BACKENDS, *cudnn.BACKENDS, *torch_flash.BACKENDS):
-        if "cuda" in backend.capabilities.devices and backend.name not in found:
-            try:
-                found[backend.name] = backend, backend.probe(backend.capabilities)
-            except ImportError as error:
-                print(f"Left out: {backend.label} ({error})")
+        if "cuda" in backend.capabilities.devices:
+            if isinstance(build := installed(backend), str):
+                print(f"Left out: {backend.label} {build}")
+            else:
+                found.append(Choice(backend, build))
     return found
 
 
@@ -104,9 +104,7 @@ def median_seconds(calls: dict[str, Callable[[], object]], turns: int) -> dict[s
     }
 
 
-def measure(
-    workload: Workload, backends: dict[str, tuple[Backend, Capabilities]], turns: int
-) -> dict[str, dict[str, float]]:
+def measure(workload: Workload, backends: list[Choice], turns: int) -> dict[str, dict[str, float]]:
     """TFLOP/s by direction and backend."""
     params = parameters(workload.dims, 50.0 if Feature.SOFTCAP in workload.needs else 0.0)
     tokens = workload.blocks[-1].q_stop
@@ -122,8 +120,9 @@ def measure(
 
     forwards: dict[str, Callable[[], object]] = {}
     backwards: dict[str, Callable[[], object]] = {}
-    for name, (backend, capabilities) in backends.items():
-        if can_run(capabilities, workload, params.device, Feature.NONE):
+    for backend, capabilities in backends:
+        name = backend.name
+        if name not in forwards and can_run(capabilities, workload, params.device, Feature.NONE):
             kernel = backend.kernel(workload.blocks, params)
             out, lse = kernel.forward(q, k, v, key_mask)
             forwards[name] = partial(kernel.forward, q, k, v, key_mask)
@@ -156,7 +155,6 @@ def print_host_times(backend: Backend) -> None:
     calls: dict[str, Callable[[], object]] = {
         "forward launch": partial(kernel.forward, q, k, v, None),
         "backward launch": partial(kernel.backward, dout, q, k, v, out, lse, None),
-        "tables for 131,072 rows in 256 documents": partial(backend.kernel, documents([512] * 256), params),
     }
     for label, call in calls.items():
         print(f"{backend.name} host time, {label}: {host_microseconds(call):.0f} us")
@@ -173,13 +171,14 @@ def main() -> None:
         parser.error("--turns must be at least 1")
 
     backends, device = installed_backends(), torch.device("cuda", torch.cuda.current_device())
+    names = list(dict.fromkeys(choice.backend.name for choice in backends))
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {HEADS}/{KV_HEADS} heads, TFLOP/s")
-    print(f"{'':26}" + "".join(f"{name:>8}" for name in backends))
+    print(f"{'':26}" + "".join(f"{name:>8}" for name in names))
     for label in arguments.workloads:
         for direction, rates in measure(WORKLOADS[label], backends, arguments.turns).items():
-            cells = (f"{rates[name]:8.0f}" if name in rates else f"{'-':>8}" for name in backends)
+            cells = (f"{rates[name]:8.0f}" if name in rates else f"{'-':>8}" for name in names)
             print(f"{label:17}{direction:9}" + "".join(cells))
-    for backend, capabilities in backends.values():
+    for backend, capabilities in backends:
         if backend.name in ("hopper", "triton") and can_run(
             capabilities, WORKLOADS["causal"], device, Feature.BACKWARD
         ):

@@ -1,4 +1,4 @@
-"""Compiling and launching message.cu. All use of the CUDA driver is here.
+"""Compiling and launching message.cu.
 
 Triton cannot give a block 640 threads or a whole SM, and its launch takes the host longer than NCCL's.
 """
@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cuda.bindings import driver, nvrtc
 from torch import Tensor
 
 from benchmarks.replay.links import Charge
 from benchmarks.replay.noise import NOISE_BYTES, Noise
+from sp_attn.support.cuda_driver import Function, compile_source, gpu_of
 
 THREADS = 640  # as in NCCL's blocks
 MOST_BUFFERS = 16  # that one launch fills
@@ -28,16 +28,7 @@ def compile_kernel(architecture: str) -> bytes:
     """The machine code for an architecture such as "sm_90"."""
     source = Path(__file__).with_name("message.cu")
     constants = {"THREADS": THREADS, "MOST_BUFFERS": MOST_BUFFERS, "NOISE_BYTES": NOISE_BYTES}
-    options = [f"--gpu-architecture={architecture}", *(f"-D{name}={value}" for name, value in constants.items())]
-    program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
-    (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-    if status:
-        log = bytes(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, log))
-        raise RuntimeError(f"{source} does not compile for {architecture}:\n{log.decode()}")
-    code = bytes(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-    _checked(nvrtc.nvrtcGetCUBIN(program, code))
-    return code
+    return compile_source(source, architecture, constants).code
 
 
 class MessageKernel:
@@ -45,24 +36,18 @@ class MessageKernel:
 
     def __init__(self, code: bytes, noise: Noise, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device, priority=-1)
-        self._stream_handle = driver.CUstream(self.stream.cuda_stream)
+        self._stream_handle = self.stream.cuda_stream
         self._link_state = torch.zeros(2, dtype=torch.int64, device=device)
         self._noise = noise
         self._link_address = self._link_state.data_ptr()
         torch.cuda.synchronize(device)
 
-        module = _checked(driver.cuModuleLoadData(code))
-        self._function = _checked(driver.cuModuleGetFunction(module, b"replay_message"))
         # NCCL's blocks keep others off their SM by taking its registers. Ours take its shared memory.
         properties: Any = torch.cuda.get_device_properties(device)  # the type stubs lack the field
-        self._shared_bytes = properties.shared_memory_per_block_optin
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, limit, self._shared_bytes))
-
+        self._gpu = gpu_of(self.stream.device_index)
+        self._function = Function(self._gpu, code, "replay_message", THREADS, properties.shared_memory_per_block_optin)
         # A launch copies its argument, so one buffer serves them all.
         self._message = ctypes.create_string_buffer(_HEADER.size + MOST_BUFFERS * _BUFFER.size)
-        self._arguments = ctypes.c_void_p(ctypes.addressof(self._message))
-        self._arguments_address = ctypes.addressof(self._arguments)
 
     def launch(self, cost: Charge, buffers: Sequence[Tensor], launch_seconds: float = 0.0) -> None:
         """`launch_seconds` is the time that the device takes over an empty launch, which counts as latency."""
@@ -76,16 +61,5 @@ class MessageKernel:
         _HEADER.pack_into(self._message, 0, self._link_address, noise, len(buffers), latency_ns, link_ns, channel_ns)
         for index, buffer in enumerate(buffers):
             _BUFFER.pack_into(self._message, _HEADER.size + index * _BUFFER.size, buffer.data_ptr(), buffer.nbytes)
-        grid, block = (cost.channels, 1, 1), (THREADS, 1, 1)
-        _checked(
-            driver.cuLaunchKernel(
-                self._function, *grid, *block, self._shared_bytes, self._stream_handle, self._arguments_address, 0
-            )
-        )
-
-
-def _checked(reply: tuple[Any, ...]) -> Any:
-    """The bindings return a status, followed by the result if there is one."""
-    if reply[0]:
-        raise RuntimeError(f"CUDA returned {reply[0]!r} for replay's message kernel; `--hold copy` does without it")
-    return reply[-1]
+        with self._gpu:
+            self._function.launch(cost.channels, self._message, stream=self._stream_handle)

@@ -5,6 +5,7 @@ probe and the capabilities, and in `select`.
 """
 
 import math
+from dataclasses import replace
 from functools import cache, partial
 
 import torch
@@ -136,23 +137,24 @@ def _probe(declared: Capabilities) -> Capabilities:
     return declared
 
 
-BACKENDS = (
-    Backend(
-        name="cudnn",
-        label="cuDNN",
-        capabilities=Capabilities(
-            devices=("cuda",),
-            dtypes=HALF_DTYPES,
-            features=Feature.BACKWARD,
-            rules=BlockRules("single", square_causal=True),
-            archs=range(80, 130),
-            head_dims=range(8, 129, 8),
-            mixed_head_dims=((192, 128),),
-            mixed_head_dims_archs=(90, 100),
-        ),
-        kernel=partial(for_any_batch, _kernel_for_shape),
-        probe=_probe,
-        install="install a build of PyTorch for CUDA 13",
-        ran_on="H100",
+_USUAL = Backend(
+    name="cudnn",
+    label="cuDNN",
+    capabilities=Capabilities(
+        devices=("cuda",),
+        dtypes=HALF_DTYPES,
+        features=Feature.BACKWARD,
+        rules=BlockRules("single", square_causal=True),
+        archs=range(80, 130),
+        head_dims=range(8, 129, 8),
+        mixed_head_dims=((192, 128),),
+        mixed_head_dims_archs=(90, 100),
     ),
+    kernel=partial(for_any_batch, _kernel_for_shape),
+    probe=_probe,
+    install="install a build of PyTorch for CUDA 13",
+    ran_on="H100",
 )
+_WIDE_HEADS = replace(_USUAL.capabilities, archs=(90,), head_dims=(256,), mixed_head_dims=())
+
+BACKENDS = (_USUAL, replace(_USUAL, label="cuDNN, wide heads", capabilities=_WIDE_HEADS))

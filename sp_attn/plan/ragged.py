@@ -14,7 +14,7 @@ from sp_attn.plan.geometry.blocks import Block, BlockRules, trimmed_block
 from sp_attn.plan.geometry.ranges import span
 
 # Estimates for an H100 at head dim 128. Times are in the pairs of one head that the ragged kernel computes meanwhile.
-DENSE_PAIR_COST = 0.92  # a pair on the dense kernel
+DENSE_PAIR_COST = 0.95  # a pair on the dense kernel
 MERGED_ROW_COST = 800  # one more result for a row of one head, and its merge
 CALL_COST = 40_000_000  # a call's start and end: 30 us
 DENSE_SIDE = 8192  # the fewest rows and keys that may be worth cutting out of a chain

@@ -88,7 +88,9 @@ def test_an_unrepeatable_backend_is_refused_or_warned_of(asked_to_repeat):
 
 @needs_gpu
 def test_auto_leaves_cudnn_alone_while_it_is_switched_off():
-    x = torch.zeros(1, 256, 2, 128, dtype=torch.float16, device="cuda", requires_grad=True)
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)  # where our own kernel takes the narrower heads
+    x = torch.zeros(1, 256, 2, 256 if is_hopper else 128, dtype=torch.float16, device="cuda", requires_grad=True)
+    assert "cudnn" in kernels_for(x) or not is_hopper
     with switched_off(SDPBackend.CUDNN_ATTENTION):
         assert "cudnn" not in kernels_for(x)
         assert kernels_for(x, backend="cudnn") == ("cudnn", "cudnn")

@@ -54,7 +54,7 @@ def test_the_masks_of_real_models_take_two_calls_and_no_total_in_fp32(name):
 def test_a_chain_is_cut_only_where_its_work_outweighs_the_calls():
     mask = CASES["image-spans"](1, torch.device("cpu")).mask
     assert [call.ragged for call in calls_of(mask, VARLEN, heads=1)] == [True]
-    assert [call.ragged for call in calls_of(mask, VARLEN, heads=32)] == [True, False]
+    assert [call.ragged for call in calls_of(mask, VARLEN, heads=128)] == [True, False]
 
 
 @pytest.mark.parametrize("rules", [VARLEN, ANY], ids=lambda x: x.batching)

@@ -1,4 +1,4 @@
-"""The kernels' arguments. Each class mirrors the C++ struct that its docstring names."""
+"""The kernels' arguments. Each class mirrors a C++ struct, in the file that its docstring names."""
 
 from ctypes import Structure, c_char, c_float, c_int, c_int64, c_void_p
 from typing import Any
@@ -40,7 +40,7 @@ class Output(Structure):
 
 
 class Sums(Structure):
-    """backward.cu"""
+    """sums.cuh"""
 
     _fields_ = [("base", c_void_p), *_fields(c_int, "pieces heads")]
 

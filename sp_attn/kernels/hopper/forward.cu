@@ -5,17 +5,36 @@
 
 constexpr float FLOOR = -1e38f;  // a finite one spares rows that have seen no key yet the NaN of inf - inf
 constexpr float LN_2 = 0.69314718056f;
+constexpr int HEADS_TOGETHER = 4;
 
 // A consumer's sums for its rows, relative to `level`, a logit in base 2. A quad's totals are added up at the end.
 struct Softmax {
   float weighted[VALUE_WIDTH / 2] = {};
   float level[2] = {FLOOR, FLOOR};
   float total[2] = {};
+
+  // Moves a row to a new level. Returns the factor that its `weighted` still needs.
+  float move_to(int side, float new_level) {
+    float decay = quick_exp2(level[side] - new_level);
+    level[side] = new_level;
+    total[side] *= decay;
+    return decay;
+  }
+
+  // Turns scores into weights, and adds those to the totals.
+  void weigh(float (&x)[WALKED / 2], const float (&gains)[2]) {
+    UNROLL for (int i = 0; i < WALKED / 2; ++i) {
+      x[i] = quick_exp2(fmaf(x[i], gains[side_of(i)], -level[side_of(i)]));
+      total[side_of(i)] += x[i];
+    }
+  }
 };
 
 struct Channels {
   Channel<1> jobs;  // a `Walk`, and its queries
   Channel<STAGES> keys, values;
+
+  void release_job() { jobs.release(0); }  // with one slot, the count does not matter
 };
 
 // Each defines `Inputs`, `Buffers` with its `load` functions, and `fold`.
@@ -99,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) hopper_forward(
       int first_row = walk.start + 64 * consumer;
       Softmax softmax;
       if (walk.count > 0) fold(softmax, inputs, shared.buffers, channels, turns, walk, Band(tiles, first_row), item);
-      else channels.jobs.release(job);
+      else channels.release_job();
       store_results(softmax, out, lse, walk, first_row);
       item += walk.count;
     }

@@ -41,9 +41,21 @@ inline float quick_exp2(float x) {
 
 inline float infinity() { return __int_as_float(0x7F800000); }
 
-inline float quad_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
-  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+// The largest value in each of a thread's two rows.
+template <int COUNT>
+inline void find_tops(const float (&x)[COUNT], float (&top)[2]) {
+  top[0] = x[0], top[1] = x[2];
+  UNROLL for (int i = 0; i < COUNT; ++i) top[side_of(i)] = fmaxf(top[side_of(i)], x[i]);
+  UNROLL for (int side = 0; side < 2; ++side) {
+    top[side] = fmaxf(top[side], __shfl_xor_sync(~0u, top[side], 1));
+    top[side] = fmaxf(top[side], __shfl_xor_sync(~0u, top[side], 2));
+  }
+}
+
+// From a row in shared memory, the value at the column of a thread's element `i`.
+inline float at_column(const float* row, int i) {
+  float2 pair = *reinterpret_cast<const float2*>(row + first_column() + column_offset(i) / 2 * 2);
+  return i % 2 ? pair.y : pair.x;
 }
 
 inline float quad_sum(float x) {

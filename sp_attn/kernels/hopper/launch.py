@@ -11,11 +11,11 @@ from sp_attn.kernels.attention.bands import Bands
 from sp_attn.kernels.hopper import arguments
 from sp_attn.kernels.hopper.arguments import band_tiles, mapped, output, strided
 from sp_attn.kernels.hopper.backward_jobs import Division
-from sp_attn.kernels.hopper.variants import SHARED_BYTES, TUNE, WARPGROUP, Variant, compiled
+from sp_attn.kernels.hopper.variants import SHARED_BYTES, WARPGROUP, Variant, compiled
 from sp_attn.support.cuda_driver import Function, Gpu, gpu_of
 
 _LOG2_E = math.log2(math.e)
-_PIECE = 64 * 64  # see backward.cu
+_PIECE = 64 * 64  # see sums.cuh
 _HELPER_THREADS = {"hopper_prepare": 256, "hopper_finish": WARPGROUP}
 
 
@@ -99,7 +99,7 @@ class Backward:
         owned, walked = self._variant.owned, self._variant.walked
         sizes = _sizes(q, k)
         query_tiles, key_tiles = -(-sizes.rows // walked), len(self._tiles.runs)
-        members, parts = TUNE.get("division", self._division)
+        members, parts = self._division
         jobs_per_tile = sizes.heads // sizes.kv_heads // members * parts
         dq, dk, dv = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 

@@ -7,6 +7,7 @@ using u64 = unsigned long long;
 using i64 = long long;
 
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 constexpr int WARPGROUP = 128;  // threads
 constexpr int THREADS = (CONSUMERS + 1) * WARPGROUP;
@@ -81,7 +82,7 @@ struct Channel {
   void release(u32 item) { empty[item % SLOTS].arrive_as_warp(); }
 };
 
-// The consumers' order at the tensor cores, kept by the block's barriers 1 and up.
+// Keeps the consumers out of step: only one at a time is between `take` and `pass`. It uses barriers 1 and up.
 struct Turns {
   int consumer;
 
@@ -89,11 +90,14 @@ struct Turns {
     if (consumer == CONSUMERS - 1) pass();
   }
 
-  void take() const {
-    if (TAKE_TURNS) asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(2 * WARPGROUP) : "memory");
-  }
+  void take() const { asm volatile("bar.sync %0, %1;" ::"r"(1 + consumer), "n"(2 * WARPGROUP) : "memory"); }
 
   void pass() const {
-    if (TAKE_TURNS) asm volatile("bar.arrive %0, %1;" ::"r"(1 + (consumer + 1) % CONSUMERS), "n"(2 * WARPGROUP) : "memory");
+    asm volatile("bar.arrive %0, %1;" ::"r"(1 + (consumer + 1) % CONSUMERS), "n"(2 * WARPGROUP) : "memory");
   }
 };
+
+// Waits for the other warps of this consumer.
+inline void meet_warpgroup(int consumer) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + CONSUMERS + consumer), "n"(WARPGROUP) : "memory");
+}

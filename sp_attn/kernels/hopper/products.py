@@ -22,11 +22,8 @@ def products_16_bit(widths: Iterable[int], dtype: str) -> str:
 def products_8_bit(keys: int, value_width: int, is_int8: bool) -> str:
     """`score_product`, whose result is the bits of int32 or fp32 values, and `value_product`."""
     in_fp8 = "k32.f32.e4m3.e4m3"
-    scores = _function("score_product", keys, "k32.s32.s8.s8" if is_int8 else in_fp8, "u32", left_in_registers=True)
-    scores += _function("score_product", keys, "k32.s32.s8.s8" if is_int8 else in_fp8, "u32", left_in_registers=False)
-    return scores + "".join(
-        _function("value_product", value_width // n, in_fp8, "float", left_in_registers=True) for n in (1, 2)
-    )
+    scores = _function("score_product", keys, "k32.s32.s8.s8" if is_int8 else in_fp8, "u32", left_in_registers=False)
+    return scores + _function("value_product", value_width, in_fp8, "float", left_in_registers=True)
 
 
 def _function(
@@ -34,8 +31,8 @@ def _function(
 ) -> str:
     count = width // 2  # of each thread
     results = [f'"+{_CONSTRAINTS[element]}"(result[{i}])' for i in range(count)]
-    left = [f'"r"(left[{i}])' for i in range(4)] if left_in_registers else ['"l"(left.descriptor())']
-    inputs = [*left, '"l"(right.descriptor())', '"r"(int(adds))', *(f'"n"(int({side}))' for side in sums)]
+    left = [f'"r"(left[{i}])' for i in range(4)] if left_in_registers else ['"l"(left.descriptor)']
+    inputs = [*left, '"l"(right.descriptor)', '"r"(int(adds))', *(f'"n"(int({side}))' for side in sums)]
 
     right_at = count + len(left)
     operands = [

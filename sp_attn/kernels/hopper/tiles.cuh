@@ -12,21 +12,19 @@ constexpr int STEP = 32;   // bytes of each row that one matrix instruction sums
 
 constexpr int divide_up(int x, int by) { return (x + by - 1) / by; }
 
-// Where a matrix instruction finds an operand.
+// Where a matrix instruction finds an operand. The low word has its address, and above that the distance between
+// panels, in units of 16 bytes. The high word says that lines come in swizzled groups of eight, 1,024 bytes apart.
 struct Operand {
-  u64 words;
+  u64 descriptor;
 
-  // The high word says that lines come in swizzled groups of eight, 1,024 bytes apart. Volatile, since the compiler
-  // would otherwise take every descriptor out of the loop, and run out of registers.
-  static Operand at(u32 tile, u32 offset) {
-    if (DESC == 1) return {u64(0x40000040) << 32 | (tile + offset)};
-    if (DESC == 3) return {(u64(0x40000040) << 32 | (tile & 0x3FFF)) + offset};
-    u64 words;
-    asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, 0x40000040}; }"
-                 : "=l"(words) : "r"(tile), "r"(offset));
-    return {words};
+  Operand(u32 base, u32 offset) {
+    if (HOISTS_OPERANDS) {
+      descriptor = u64(0x40000040) << 32 | (base + offset);
+    } else {  // volatile keeps it inside the loop, for a kernel with no registers to spare
+      asm volatile("{ .reg .b32 low; add.u32 low, %1, %2; mov.b64 %0, {low, 0x40000040}; }"
+                   : "=l"(descriptor) : "r"(base), "r"(offset));
+    }
   }
-  u64 descriptor() const { return words; }
 };
 
 // Its rows are cut into lines, and the lines at the same place in all rows form a panel. The 16-byte units of a line
@@ -34,6 +32,7 @@ struct Operand {
 template <int ROWS, int ROW_BYTES>
 struct alignas(1024) Tile {
   static constexpr int PANELS = divide_up(ROW_BYTES, LINE);
+  static constexpr int PANEL_BYTES = ROWS * LINE;
   static constexpr int STEPS = divide_up(ROW_BYTES, STEP);
   u8 lines[PANELS][ROWS][LINE];
 
@@ -48,40 +47,28 @@ struct alignas(1024) Tile {
   }
 
   // For a product that sums along the rows from `row` on.
-  Operand along_rows(int step, int row = 0) const { return at(row, step * STEP / LINE, 0, step * STEP % LINE); }
+  Operand along_rows(int step, int row = 0) const {
+    return operand(row, step * STEP / LINE * PANEL_BYTES + step * STEP % LINE);
+  }
 
   // For one that sums down the columns from `panel` on, 16 rows a step. Only 16-bit values can be read so.
-  Operand down_columns(int step, int panel = 0) const { return at(panel * ROWS, 0, 16 * step, 0); }
-
-  // This lane's address for moving the warp's 16 rows of one step to or from registers.
-  u32 matrix_address(int step, int first_row) const {
-    int row = first_row + 16 * warp() + lane() % 16;
-    int unit = 2 * step % 8 + lane() / 16;
-    return shared_address(lines[step * STEP / LINE][row]) + 16 * (unit ^ lane() % 8);
-  }
+  Operand down_columns(int step, int panel = 0) const { return operand(panel * ROWS, 16 * step * LINE); }
 
   // `words` are 64 rows in the order of an operand in registers.
   void write(const u32 (&words)[4 * STEPS], int first_row) {
+    int row = first_row + 16 * warp() + lane() % 16;
     UNROLL for (int step = 0; step < STEPS; ++step) {
+      int unit = 2 * step % 8 + lane() / 16;
+      u32 address = shared_address(lines[step * STEP / LINE][row]) + 16 * (unit ^ lane() % 8);
       const u32* x = words + 4 * step;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   ::"r"(matrix_address(step, first_row)), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
-    }
-  }
-
-  void read(u32 (&words)[4 * STEPS], int first_row) const {
-    UNROLL for (int step = 0; step < STEPS; ++step) {
-      u32* x = words + 4 * step;
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "r"(matrix_address(step, first_row)) : "memory");
+                   ::"r"(address), "r"(x[0]), "r"(x[1]), "r"(x[2]), "r"(x[3]) : "memory");
     }
   }
 
  private:
-  // In units of 16 bytes: the address, and above it the distance between panels.
-  Operand at(int first_row, int panel, int row, int byte) const {
-    constexpr u32 panel_units = ROWS * LINE / 16;
-    return Operand::at(shared_address(this) / 16 + first_row * (LINE / 16), panel * panel_units + row * (LINE / 16) + byte / 16 + (panel_units << 16));
+  Operand operand(int first_line, int offset_bytes) const {
+    return Operand(shared_address(this) / 16 + first_line * (LINE / 16), offset_bytes / 16 + (PANEL_BYTES / 16 << 16));
   }
 };
 

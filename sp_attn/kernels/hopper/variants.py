@@ -14,7 +14,6 @@ from sp_attn.support.cuda_driver import Compiled, compile_source
 
 WARPGROUP = 128  # threads
 SHARED_BYTES = 227 * 1024  # all that a block may have
-TUNE: dict = {}
 
 
 class Variant(NamedTuple):
@@ -25,11 +24,10 @@ class Variant(NamedTuple):
     value_width: int  # columns of a consumer's sums
     walked: int  # tokens in a walked tile
     stages: int  # walked tiles in shared memory
-    consumers: int = 2
-    resident: bool = False  # the owned tile of q, or in the backward of v, is kept in registers
+    consumers: int
+    producer_registers: int  # of a thread; the consumers get the rest
     positive_gain: bool = True
     rounding: Rounding | None = None  # if q, k and v have 8 bits
-    extra: tuple = ()
 
     @property
     def owned(self) -> int:
@@ -40,28 +38,31 @@ class Variant(NamedTuple):
         return WARPGROUP * (self.consumers + 1)
 
 
+# By the widest `value_width` that they serve: (walked, consumers, producer's registers). Narrow heads spend
+# most of their time in the softmax, which a third consumer hides. Wide ones leave less room for K/V tiles.
+_FORWARD = {64: (128, 3, 32), 128: (128, 2, 56), 256: (80, 2, 40)}
+
+
 def _in_lines(dim: int) -> int:
     return -(-dim // 64) * 64
 
 
 def forward_variant(
-    dtype: torch.dtype, head_dim: int, value_dim: int, scale: float, rounding: Rounding | None
+    dtype: torch.dtype, head_dim: int, value_dim: int, scale: float, rounding: Rounding | None = None
 ) -> Variant:
     width = _in_lines(value_dim)
-    walked, stages = (128, 2) if _in_lines(head_dim) + width <= 320 else (80, 2)
+    walked, consumers, registers = _FORWARD[min(limit for limit in _FORWARD if width <= limit)]
     if rounding:
-        walked, stages = TILE_KEYS, 4
-    v = Variant(
-        "forward.cu", dtype, head_dim, value_dim, width, walked, stages, positive_gain=scale > 0, rounding=rounding
+        walked, consumers, registers = TILE_KEYS, 2, 40
+    return Variant(
+        "forward.cu", dtype, head_dim, value_dim, width, walked, 2, consumers, registers, scale > 0, rounding
     )
-    return v._replace(**TUNE.get("f", {}))
 
 
 def backward_variant(dtype: torch.dtype, head_dim: int, value_dim: int) -> Variant:
     width = _in_lines(max(head_dim, value_dim))
-    return Variant("backward.cu", dtype, head_dim, value_dim, width, 8192 // width, 3 if width == 128 else 2)._replace(
-        **TUNE.get("b", {})
-    )
+    walked, stages = (64, 3) if width == 128 else (128, 2)
+    return Variant("backward.cu", dtype, head_dim, value_dim, width, walked, stages, consumers=2, producer_registers=24)
 
 
 @cache
@@ -74,37 +75,14 @@ def compiled(variant: Variant) -> Compiled:
         "WALKED": variant.walked,
         "STAGES": variant.stages,
         "CONSUMERS": variant.consumers,
-        "RESIDENT": variant.resident,
+        "PRODUCER_REGISTERS": variant.producer_registers,
         "POSITIVE_GAIN": variant.positive_gain,
+        "HOISTS_OPERANDS": variant.source == "forward.cu",
         "ELEMENT_BYTES": 1 if variant.rounding else 2,
         "IS_FP16": is_fp16,
         "IS_INT8": is_int8,
         "LOG2_TOP_WEIGHT": round(math.log2(TOP_WEIGHT)),
         "SHARED_BYTES": SHARED_BYTES,
-        "PRODUCER_REGISTERS": 24
-        if variant.source == "backward.cu"
-        else 32
-        if variant.consumers == 3
-        else 40
-        if variant.value_width > 128 or variant.walked > 128
-        else 56,
-        "FENCE": 1,
-        "DESC": 0, "SPLIT": 0, "HELD": 0,
-        "EARLY_V": 0,
-        "PASS_EARLY": 0,
-        "SEQUENTIAL": 0,
-        "DESCEND": 0,
-        "OVERLAP": 0,
-        "PARTS": 1,
-        "EARLY_DV": 0,
-        "TURN_AT": 0,
-        "TAKE_TURNS": variant.source == "forward.cu",
-        "HEADS_TOGETHER": 4,
-        "LATE_DECAY": 0,
-        "SKIP_DECAY": 0,
-        "BULK_ADD": 1,
-        "LATE_SHARE": 1,
-        **dict(variant.extra),
     }
     if variant.rounding:
         products = products_8_bit(variant.walked, variant.value_width, is_int8)

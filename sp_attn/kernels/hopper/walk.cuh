@@ -21,7 +21,8 @@ struct Strided {
   }
 };
 
-// An owned tile of one head. It walks `count` tiles from `first_tile` on, of which `full` from `first_full` on need no mask.
+// An owned tile of one head. It walks `count` tiles from `first_tile` on. The `full` ones from `first_full` on need
+// no mask.
 struct Walk {
   int batch, head, start;
   int first_tile, count, first_full, full;
@@ -40,7 +41,7 @@ struct Walk {
   }
 
   int tile_with_partial_first(int step) const {
-    if (step >= partial()) return DESCEND ? first_full + count - 1 - step : first_full + step - partial();
+    if (step >= partial()) return first_full + step - partial();
     return first_tile + step + (first_tile + step >= first_full ? full : 0);
   }
 };
