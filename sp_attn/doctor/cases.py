@@ -149,6 +149,8 @@ def cases_for(capabilities: Capabilities, device_type: str, arch: int | None) ->
     every_case = (*_CASES, *_narrow(capabilities), *_far_scores(), *_non_finite())
     cases = [case._replace(dtype=dtype) for dtype in thorough for case in every_case]
     cases += [_BASIC._replace(dtype=dtype) for dtype in capabilities.dtypes if dtype not in thorough]
+    if capabilities.head_dims is not None and _BASIC.head_dim not in capabilities.head_dims:
+        cases = [_at_other_head_dim(case, max(capabilities.head_dims)) for case in cases]
     return [
         case
         for case in cases
@@ -163,6 +165,11 @@ def _narrow(capabilities: Capabilities) -> Iterator[Case]:
     """A kernel that takes a range of head dims pads 40. One with a list has a build for each, of which 64 is usual."""
     dim = 40 if isinstance(capabilities.head_dims, range | None) else 64
     yield _BASIC._replace(name=f"head dim {dim}", head_dim=dim, value_dim=dim)
+
+
+def _at_other_head_dim(case: Case, dim: int) -> Case:
+    """For a build that lacks the usual one. A case that is about its head dim stays as it is."""
+    return case._replace(head_dim=dim, value_dim=dim) if case.head_dim == _BASIC.head_dim else case
 
 
 def _takes_blocks(capabilities: Capabilities, blocks: tuple[Block, ...]) -> bool:

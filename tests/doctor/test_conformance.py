@@ -42,6 +42,13 @@ def test_backend_matches_float64(backend, site, case):
     assert faults(backend, site.capabilities, case, site.device) == []
 
 
+@pytest.mark.parametrize("backend", ALL_BACKENDS, ids=lambda backend: backend.label)
+def test_no_build_passes_for_want_of_cases(backend):
+    can = backend.capabilities
+    cases = cases_for(can, can.devices[0], min(can.archs) if can.archs else None)
+    assert {"full", "low scores, 192 tokens", "nan in k, 300 keys"} <= {case.name for case in cases}
+
+
 def faulty(forward=None, backward=None, params=None):
     """The reference backend with a fault: each function wraps or changes the part it is named for."""
 
