@@ -74,9 +74,17 @@ def _processors(params: KernelParams) -> int:
 
 
 def _probe(declared: Capabilities) -> Capabilities:
-    from sp_attn.support.cuda_driver import compiler_version
+    if torch.version.cuda is None:  # under ROCm, an MI200 also has the device type "cuda" and capability 9.0
+        raise ModuleNotFoundError("this build of PyTorch is not for CUDA")
+    from sp_attn.support.cuda_driver import compiler_version, driver_version
 
-    require_version("NVRTC", "{}.{}".format(*compiler_version()), "12.6")
+    compiler, driver = compiler_version(), driver_version()
+    require_version("NVRTC", "{}.{}".format(*compiler), "12.6")
+    if compiler[0] > driver[0]:
+        raise ImportError(
+            f"a driver for CUDA {driver[0]} cannot load what NVRTC {compiler[0]} compiles; "
+            f"update the driver, or install cuda-bindings {driver[0]}"
+        )
     return declared if has_triton() else replace(declared, features=declared.features & ~EIGHT_BIT_FEATURES)
 
 

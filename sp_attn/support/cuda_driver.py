@@ -48,6 +48,12 @@ def compiler_version() -> tuple[int, int]:
     return major, minor
 
 
+def driver_version() -> tuple[int, int]:
+    """The newest CUDA that it serves."""
+    version = _checked(driver.cuDriverGetVersion())
+    return version // 1000, version % 1000 // 10
+
+
 class Gpu:
     """The driver's calls go to this GPU inside a `with` block. A thread may have another current, or none."""
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from sp_attn import UnsupportedError
-from sp_attn.backends import ascend, cudnn, fa4, select, trtllm
+from sp_attn.backends import ascend, cudnn, fa4, hopper, select, trtllm
 from sp_attn.backends.base import Feature, KernelParams
 from sp_attn.integrations.diffusers import default_backend
 from sp_attn.plan.geometry.blocks import Block
@@ -61,6 +61,23 @@ def test_the_preview_inside_fa2_is_not_fa4(monkeypatch):
 def test_cudnn_goes_first_where_pytorch_puts_it_first(monkeypatch, arch, expected):
     install_only(monkeypatch, "cuDNN", "PyTorch flash (CUDA)")
     assert backward_backend("auto", arch) == expected
+
+
+def with_cuda_versions(monkeypatch, pytorch, compiler, driver):
+    versions = SimpleNamespace(compiler_version=lambda: compiler, driver_version=lambda: driver)
+    monkeypatch.setitem(sys.modules, "sp_attn.support.cuda_driver", versions)
+    monkeypatch.setattr(torch.version, "cuda", pytorch)
+    return select.installed(hopper.BACKENDS[0])
+
+
+def test_the_hopper_kernels_are_not_for_an_amd_gpu_of_capability_9(monkeypatch):
+    assert with_cuda_versions(monkeypatch, None, (13, 0), (13, 0)).startswith("is not available")
+
+
+def test_the_hopper_kernels_need_a_compiler_that_suits_the_driver(monkeypatch):
+    assert "install cuda-bindings 12" in with_cuda_versions(monkeypatch, "12.8", (13, 0), (12, 8))
+    assert "NVRTC 12.4 is too old" in with_cuda_versions(monkeypatch, "12.4", (12, 4), (12, 8))
+    assert Feature.BACKWARD in with_cuda_versions(monkeypatch, "13.0", (13, 5), (13, 0)).features
 
 
 def test_a_cudnn_that_pytorch_distrusts_is_refused(monkeypatch):
