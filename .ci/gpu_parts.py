@@ -5,7 +5,7 @@ settings, from the environment:
   JOBS      parts at a time (default: 1; with more, the benchmark's timings mean nothing)
   TIMEOUT   seconds for each part (default: 1200)
   RESULTS   folder for logs, summary.txt and the benchmark's JSON (default: build/gpu)
-  BACKENDS  those that must run on the GPU (default: fa3,cudnn,triton,torch)
+  BACKENDS  those that must run on the GPU (default: fa3,hopper,cudnn,triton,torch)
   PARTS     the table of parts (default: .ci/gpu_parts.toml)
 """
 
@@ -124,7 +124,7 @@ def main() -> int:
     try:
         jobs, timeout = count_setting("JOBS", 1), count_setting("TIMEOUT", 1200)
         table = Path(os.environ.get("PARTS", ROOT / ".ci/gpu_parts.toml"))
-        parts = read_parts(table, results, os.environ.get("BACKENDS", "fa3,cudnn,triton,torch"))
+        parts = read_parts(table, results, os.environ.get("BACKENDS", "fa3,hopper,cudnn,triton,torch"))
     except (OSError, ValueError) as error:
         parser.error(str(error))
     if unknown := set(args.parts) - {name for part in parts for name in (part.family, part.name)}:

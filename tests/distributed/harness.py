@@ -19,6 +19,7 @@ from sp_attn.backends.select import ALL_BACKENDS, installed
 from sp_attn.call.admission import forget_calls
 from sp_attn.plan import choose
 from sp_attn.plan.model import Tactic
+from sp_attn.support.devices import arch_of
 from tests import oracle
 from tests.random_cases import all_strategies
 
@@ -44,7 +45,10 @@ several_ranks = pytest.mark.skipif(SIZE == 1, reason="needs several ranks")
 
 def available_backends():
     device = "cuda" if ON_GPU else "cpu"
-    usable = (b for b in ALL_BACKENDS if device in b.capabilities.devices and not isinstance(installed(b), str))
+    arch = arch_of(torch.device(device, 0))
+    builds = [b for b in ALL_BACKENDS if device in b.capabilities.devices]
+    builds = [b for b in builds if arch is None or arch in (b.capabilities.archs or [arch])]
+    usable = (b for b in builds if not isinstance(installed(b), str))
     return [name for name in dict.fromkeys(b.name for b in usable) if ON_GPU or name != "triton"]
 
 
