@@ -21,6 +21,8 @@ BACKEND_NAMES = tuple(dict.fromkeys(backend.name for backend in ALL_BACKENDS))
 
 # The order in which `auto` tries backends. Plain maths is too slow to be picked unasked on an accelerator.
 _HOPPER_ORDER = ("fa3", "hopper", "cudnn", "fa4", "fa2", "triton", "torch", "flashinfer", "trtllm")
+# Ours does not divide a row's keys among SMs, as FlashAttention does for a decode step.
+_HOPPER_ORDER_WITH_CACHE = ("fa3", "cudnn", "fa4", "fa2", "hopper", "triton", "torch", "flashinfer", "trtllm")
 _CUDNN_FIRST_ARCHS = (90, 100, 103)  # on other GPUs PyTorch itself prefers its flash kernel to cuDNN
 _OTHER_NEW_GPU_ORDER = ("fa4", "fa2", "torch", "cudnn", "triton", "flashinfer", "trtllm")
 _OLDER_GPU_ORDER = ("fa2", "torch", "fa3", "cudnn", "triton", "fa4", "flashinfer")
@@ -58,6 +60,7 @@ class Needs(NamedTuple):
     shapes_repeat: bool = True  # False for packed documents and a growing cache
     grouped_heads: bool = False  # fewer KV heads than query heads
     switches: Switches = Switches()
+    has_cache: bool = False  # so a call may have a few rows and many keys
 
 
 class Choice(NamedTuple):
@@ -192,6 +195,8 @@ def _auto_order(needs: Needs) -> tuple[str, ...]:
     order: tuple[str, ...] = _OLDER_GPU_ORDER
     if needs.arch >= 90:
         order = _HOPPER_ORDER if needs.arch in _CUDNN_FIRST_ARCHS else _OTHER_NEW_GPU_ORDER
+    if needs.has_cache and order is _HOPPER_ORDER:
+        order = _HOPPER_ORDER_WITH_CACHE
     # cuDNN plans each new shape for longer than most calls take.
     return order if needs.shapes_repeat else tuple(sorted(order, key=lambda name: name == "cudnn"))
 

@@ -215,6 +215,7 @@ def decide(form: Form, size: int) -> Selection:
         not (form.has_documents or form.has_cache or form.mask),
         grouped_heads=form.heads != form.kv_heads,
         switches=form.switches,
+        has_cache=form.has_cache,
     )
     if form.mask:
         return select_for_mask(options.backend, needs)

@@ -52,6 +52,13 @@ def test_fa4_on_hopper_has_no_grouped_backward_at_unequal_head_dims(monkeypatch)
     assert backward_backend("auto", 90, (192, 128), grouped_heads=True) == "triton"
 
 
+def test_our_hopper_kernel_leaves_a_cache_to_flash_attention(monkeypatch):
+    install_only(monkeypatch, "CUDA C++", "FlashAttention-2")
+    needs = select.Needs("cuda", 90, torch.bfloat16, 128, 128, Feature.NONE, shapes_repeat=False)
+    chosen = (select.select.__wrapped__("auto", needs._replace(has_cache=cached)) for cached in (False, True))
+    assert [selection.forward.backend.name for selection in chosen] == ["hopper", "fa2"]
+
+
 def test_the_preview_inside_fa2_is_not_fa4(monkeypatch):
     stand_ins.install(monkeypatch, "flash-attn==2.8.3.post2", "flash_attn.cute.interface")
     assert select.installed(fa4.BACKENDS[0]).startswith("is not available")

@@ -69,7 +69,7 @@ def test_fa3_writes_every_part_of_split_keys(dim, rows, causal):
 @pytest.mark.parametrize("dims", [(32, 32), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)], ids=str)
 def test_cudnn_at_its_other_tile_shapes(dims, dtype):
     if dims[0] == 256 and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+        pytest.skip("needs the hopper backend")
     for length in (64, 128, 160, 192, 256):
         for causal in (False, True):
             assert_accurate("cudnn", length, length, causal, dims, dtype)

@@ -29,7 +29,7 @@ BACKEND = next(backend for backend in BACKENDS if DEVICE.type in backend.capabil
 HALF = torch.bfloat16 if ON_GPU else torch.float16
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 (HOPPER,) = hopper.BACKENDS
-needs_hopper = pytest.mark.skipif(arch_of(DEVICE) != 90, reason="needs a Hopper GPU")
+needs_hopper = pytest.mark.skipif(arch_of(DEVICE) != 90, reason="needs the hopper backend")
 each_backend = pytest.mark.parametrize(
     "backend", [pytest.param(BACKEND, id="triton"), pytest.param(HOPPER, id="hopper", marks=needs_hopper)]
 )
