@@ -21,23 +21,8 @@ _TEXTS = (310, 45, 1_480, 620, 95)  # between the images
 _FRAME, _FRAMES, _EARLIER_FRAMES = 1_560, 32, 6  # a latent frame of Wan at 480p
 _DIFFUSION_BLOCK = 32
 _PROMPT = 6_100
-_ANSWERS = (
-    1_210,
-    2_875,
-    640,
-    1_930,
-    3_420,
-    415,
-    1_555,
-    2_260,
-    980,
-    1_745,
-    3_050,
-    770,
-    1_385,
-    2_490,
-    1_120,
-)  # and a rest
+# A last answer takes the rest.
+_ANSWERS = (1_210, 2_875, 640, 1_930, 3_420, 415, 1_555, 2_260, 980, 1_745, 3_050, 770, 1_385, 2_490, 1_120)
 
 
 class MaskCase(NamedTuple):

@@ -13,8 +13,6 @@ ON_GPU = torch.cuda.is_available()
 KERNELS = [("auto", "cpu", torch.float32, 16), ("auto", "cpu", torch.bfloat16, 16)]
 if ON_GPU:
     KERNELS = [(name, "cuda", torch.bfloat16, 128) for name in ("auto", "triton")]
-    if torch.cuda.get_device_capability() == (9, 0):
-        KERNELS.append(("hopper", "cuda", torch.bfloat16, 128))
 else:
     KERNELS += [("triton", "cpu", torch.float32, 16)]
 
