@@ -18,6 +18,7 @@ import torch
 from sp_attn.backends import cudnn, fa3, hopper, torch_flash, triton
 from sp_attn.backends.base import Backend, Capabilities, Feature, KernelParams
 from sp_attn.backends.select import Choice, Needs, installed, objections
+from sp_attn.bench.workloads import BACKWARD_COST
 from sp_attn.plan.geometry.blocks import CAUSAL, FULL, Block
 from sp_attn.support.devices import arch_of
 
@@ -132,7 +133,7 @@ def measure(workload: Workload, backends: list[Choice], turns: int) -> dict[str,
         direction: {name: work / seconds for name, seconds in median_seconds(calls, turns).items()}
         for direction, calls, work in (
             ("forward", forwards, teraflop),
-            ("backward", backwards, 2.5 * teraflop),
+            ("backward", backwards, BACKWARD_COST * teraflop),
         )
     }
 

@@ -29,11 +29,11 @@ from sp_attn.backends.select import BACKEND_NAMES
 from sp_attn.bench.check import ERROR_LIMITS
 from sp_attn.bench.flags import positive_int
 from sp_attn.bench.instruments import describe_machine, spread
+from sp_attn.bench.workloads import BACKWARD_COST
 
 FORWARD, WITH_BACKWARD = PASSES = "forward", "with backward"
 FLEX = "Flex"
 LAYOUTS = ("balanced", "contiguous")
-_BACKWARD_WORK = 2.5  # in forwards
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -136,7 +136,7 @@ class MaskContest:
         both = [self.alone[library, WITH_BACKWARD].ms for library in libraries]
         backward = [whole - part for whole, part in zip(both, forward, strict=True)]
         rows = []
-        for label, times, work in (("forward", forward, teraflop), ("backward", backward, _BACKWARD_WORK * teraflop)):
+        for label, times, work in (("forward", forward, teraflop), ("backward", backward, BACKWARD_COST * teraflop)):
             cells = [f"{ms:.4g} ms, {work / ms * 1e3:.0f} TFLOP/s" for ms in times]
             rows.append([label, *cells, *(f"{ms / times[0]:.2f}" for ms in times[1:])])
         table = markdown_table(["One GPU", *libraries, *["Times as fast"] * (len(libraries) - 1)], rows)

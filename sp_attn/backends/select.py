@@ -193,10 +193,10 @@ def _auto_order(needs: Needs) -> tuple[str, ...]:
     if needs.arch is None:
         return _ORDER_BY_DEVICE.get(needs.device, ())
     order: tuple[str, ...] = _OLDER_GPU_ORDER
-    if needs.arch >= 90:
-        order = _HOPPER_ORDER if needs.arch in _CUDNN_FIRST_ARCHS else _OTHER_NEW_GPU_ORDER
-    if needs.has_cache and order is _HOPPER_ORDER:
-        order = _HOPPER_ORDER_WITH_CACHE
+    if needs.arch in _CUDNN_FIRST_ARCHS:
+        order = _HOPPER_ORDER_WITH_CACHE if needs.has_cache else _HOPPER_ORDER
+    elif needs.arch >= 90:
+        order = _OTHER_NEW_GPU_ORDER
     # cuDNN plans each new shape for longer than most calls take.
     return order if needs.shapes_repeat else tuple(sorted(order, key=lambda name: name == "cudnn"))
 

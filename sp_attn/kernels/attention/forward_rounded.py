@@ -15,10 +15,10 @@ from sp_attn.kernels.attention.pairs import positions_of, shown
 from sp_attn.kernels.attention.scores import LN_2, tanh
 from sp_attn.kernels.attention.walk import open_walk, visible, walked_start
 from sp_attn.kernels.rounding.casts import dot, to_fp8
-from sp_attn.kernels.rounding.formats import TOP_WEIGHT
+from sp_attn.kernels.rounding.formats import DEEPEST_LEVEL, TOP_WEIGHT
 
 _LOG2_TOP_WEIGHT = tl.constexpr(math.log2(TOP_WEIGHT))
-_DEEPEST_LEVEL = tl.constexpr(40.0)  # below the row's peak, in base 2. It keeps the sums within fp32's range
+_DEEPEST_LEVEL = tl.constexpr(DEEPEST_LEVEL)
 
 
 @triton.jit

@@ -1,7 +1,5 @@
 // Part of forward.cu: folding 8-bit K/V tiles into a softmax, by the rules of `attention/forward_rounded.py`.
 
-constexpr float DEEPEST_LEVEL = 40;  // below the row's peak, in base 2. It keeps the sums within fp32's range
-
 struct Inputs {
   TensorMap k, v;             // `arrange_kernel`'s, with V transposed
   const float* key_scales;    // [batch, kv_heads, padded keys]

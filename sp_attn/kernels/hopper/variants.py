@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from sp_attn.kernels.hopper.products import products_8_bit, products_16_bit
-from sp_attn.kernels.rounding.formats import TILE_KEYS, TOP_WEIGHT
+from sp_attn.kernels.rounding.formats import DEEPEST_LEVEL, TILE_KEYS, TOP_WEIGHT
 from sp_attn.plan.rounding import Rounding
 from sp_attn.support.cuda_driver import Compiled, compile_source
 
@@ -82,6 +82,7 @@ def compiled(variant: Variant) -> Compiled:
         "IS_FP16": is_fp16,
         "IS_INT8": is_int8,
         "LOG2_TOP_WEIGHT": round(math.log2(TOP_WEIGHT)),
+        "DEEPEST_LEVEL": round(DEEPEST_LEVEL),
         "SHARED_BYTES": SHARED_BYTES,
     }
     if variant.rounding:

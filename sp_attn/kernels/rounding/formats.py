@@ -18,6 +18,7 @@ LEAST_STANDARD_ERRORS = 4.0
 # Attention rounds its weights to FP8 a tile of keys at a time, with the tile's largest weight at `TOP_WEIGHT`.
 TILE_KEYS = 128
 TOP_WEIGHT = 256.0
+DEEPEST_LEVEL = 40.0  # of a tile below its row's peak, in base 2. It keeps the sums within fp32's range
 
 
 class Lookup(NamedTuple):
