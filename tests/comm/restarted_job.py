@@ -33,8 +33,12 @@ def main(folder):
         forget_the_backends_addresses()
         dist.barrier()
         if rank == 1:
+            # Rank 0 would fail too, and its agent count a restart, if it were still in the barrier.
+            while not (folder / "idle").exists():
+                time.sleep(0.01)
             (folder / "killed").touch()
             os.kill(os.getpid(), signal.SIGKILL)
+        (folder / "idle").touch()
         time.sleep(120)  # its agent restarts it without counting a failure
     (folder / f"done.{rank}").write_text(f"{results} after {os.environ['TORCHELASTIC_RESTART_COUNT']} restarts")
     dist.barrier()
