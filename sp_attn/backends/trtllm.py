@@ -21,6 +21,7 @@ _HOPPER = Capabilities(
     archs=(90,),
     # Those that FlashInfer builds. For any other, FMHA v2 launches nothing and returns uninitialised memory.
     head_dims=(32, 40, 48, 64, 80, 96, 104, 128, 160, 192, 256),
+    most_vanishing_keys=32,  # a whole first tile of them makes the largest score -inf, which it does not guard
 )
 _BLACKWELL = Capabilities(
     devices=("cuda",),
